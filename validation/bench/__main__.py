@@ -1,0 +1,5 @@
+import sys
+
+from validation.bench.cli import main
+
+sys.exit(main())

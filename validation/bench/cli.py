@@ -1,0 +1,171 @@
+"""The command line: chooses what to run, and keeps and shows the results."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import platform
+import sys
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+import pla
+from validation.bench import gdn
+from validation.bench.gpu import Gpu
+from validation.bench.grid import Grid
+from validation.bench.report import Report, Untimed
+from validation.bench.runner import Selection, run_rows
+from validation.bench.shapes import Batch, Heads
+from validation.bench.tables import print_report, progress_line
+
+GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID,)}
+
+_PIPED_WIDTH = 160
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        if options.show:
+            reports = [Report.load(options.show)]
+            _present(reports[0], options.show)
+        else:
+            reports = _benchmark(options)
+    except (ValueError, OSError, RuntimeError) as error:
+        _note(f"error: {error}")
+        return 2
+    rows = [row for report in reports for row in report.rows]
+    return int(any(isinstance(cell, Untimed) for row in rows for cell in row.cells.values()))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m validation.bench",
+        description="Times PLA's kernels beside the installed peers, after checking each against the reference.",
+        epilog="Exit status: 0 if everything was timed, 1 if a contender failed or disagreed, 2 if the run broke off.",
+    )
+    parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS), help="default: all")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=list(dict.fromkeys(name for grid in GRIDS.values() for name in grid.contenders)),
+        help="default: our back ends for this GPU, and every installed peer",
+    )
+    parser.add_argument("--heads", nargs="+", metavar="H/HV", help="any head shapes, such as 16/48")
+    parser.add_argument(
+        "--batches", nargs="+", metavar="NxL", help="any batches, such as 8x1024, ragged8k, 1x8192-slow or 1x4096+8x64"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="where GRID.json and GRID.png go (default: bench-results/TIME)"
+    )
+    parser.add_argument("--show", type=Path, metavar="FILE", help="print and plot a stored JSON file; needs no GPU")
+    return parser
+
+
+def _benchmark(options: argparse.Namespace) -> list[Report]:
+    heads = [Heads.parse(text) for text in options.heads or ()]
+    batches = [Batch.parse(text) for text in options.batches or ()]
+    gpu = Gpu()
+    selections = [
+        Selection(grid, contenders, list(product(heads or grid.heads, batches or grid.batches)))
+        for grid in map(GRIDS.__getitem__, options.grids)
+        if (contenders := _choose_contenders(grid, options.contenders, gpu))
+    ]
+    if not selections:
+        raise ValueError(f"--contenders: expected one that takes part in {' or '.join(options.grids)}, got none")
+    started = datetime.now(timezone.utc)
+    folder = options.out or Path("bench-results", f"{started:%Y%m%d-%H%M%S}")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    ceilings = gpu.measure_ceilings()
+    reports = []
+    for selection in selections:
+        modules = {name: selection.grid.contenders[name].peer_module for name in selection.contenders}
+        peers = {name: module for name, module in modules.items() if module}
+        report = Report(
+            grid=selection.grid.name,
+            card=gpu.chip.name,
+            started=started.isoformat(timespec="seconds"),
+            versions=_versions(peers),
+            ceilings=ceilings,
+            ours=[name for name in modules if name not in peers],
+            peers=list(peers),
+            planned_rows=len(selection.shapes),
+        )
+        _fill(report, selection, gpu, folder / f"{report.grid}.json")
+        reports.append(report)
+    return reports
+
+
+def _choose_contenders(grid: Grid[Any], asked: list[str] | None, gpu: Gpu) -> list[str]:
+    chosen = []
+    for name, contender in grid.contenders.items():
+        if asked and name not in asked:
+            continue
+        obstacle = None
+        if contender.peer_module and importlib.util.find_spec(contender.peer_module) is None:
+            obstacle = f"{name} is not installed"
+        elif name == "cuda" and not gpu.chip.is_hopper:
+            obstacle = f"cuda needs a Hopper GPU, and this is {gpu.chip.name}"
+
+        if obstacle is None:
+            chosen.append(name)
+        elif asked:
+            raise ValueError(f"--contenders: {obstacle}")
+        else:
+            _note(f"{obstacle}: left out")
+    return chosen
+
+
+def _versions(peer_modules: dict[str, str]) -> dict[str, str]:
+    versions = {
+        "pla": pla.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "CUDA": str(torch.version.cuda),
+    }
+    # From the metadata, since importing a peer can fail. Vendors ship Triton under other distribution names.
+    distributions = importlib.metadata.packages_distributions()
+    for name, module in {"triton": "triton", **peer_modules}.items():
+        providers = distributions.get(module)
+        versions[name] = importlib.metadata.version(providers[0]) if providers else "unknown"
+    return versions
+
+
+def _fill(report: Report, selection: Selection, gpu: Gpu, path: Path) -> None:
+    try:
+        for row in run_rows(selection, gpu, report.ceilings):
+            report.rows.append(row)
+            report.save(path)
+            _note(f"[{len(report.rows)}/{report.planned_rows}] {progress_line(row)}")
+    finally:
+        # An illegal access in any kernel ends the CUDA context, and so the run. Show what there is.
+        if report.rows:
+            _present(report, path)
+
+
+def _present(report: Report, path: Path) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, markup=False, highlight=False)
+    print_report(report, console)
+    console.print(f"Results: {path}", soft_wrap=True)
+    if importlib.util.find_spec("matplotlib") is None:
+        _note(f"No plot, since matplotlib is not installed. With it, draw one by --show {path}")
+        return
+    from validation.bench.plot import draw
+
+    picture = path.with_suffix(".png")
+    try:
+        draw(report, picture)
+    except OSError as error:
+        _note(f"No plot: {error}")
+    else:
+        console.print(f"Plot: {picture}", soft_wrap=True)
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

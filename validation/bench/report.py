@@ -1,0 +1,128 @@
+"""The results of one grid on one card, and their JSON file."""
+
+import json
+import math
+import os
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FORMAT = "pla-bench"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_us: float
+    host_us: float
+    scratch_bytes: int
+    out_error: float
+    state_error: float
+
+
+@dataclass(frozen=True)
+class Untimed:
+    # failed: raised. mismatch: computed something else. skipped: kept failing.
+    status: str
+    reason: str
+
+
+Cell = Timing | Untimed
+
+
+@dataclass(frozen=True)
+class Row:
+    heads: str
+    batch: str
+    floor_us: float
+    cells: dict[str, Cell]
+
+    def fastest_us(self, contenders: list[str]) -> float | None:
+        cells = (self.cells[name] for name in contenders)
+        return min((cell.time_us for cell in cells if isinstance(cell, Timing)), default=None)
+
+    def speedup(self, contender: str, over: list[str]) -> float | None:
+        """How many times faster a contender is than the fastest of `over`; None unless both sides were timed."""
+        own, other = self.fastest_us([contender]), self.fastest_us(over)
+        return None if own is None or other is None else other / own
+
+    def floor_ratio(self, contender: str) -> float | None:
+        own = self.fastest_us([contender])
+        return None if own is None else own / self.floor_us
+
+
+class Summary(NamedTuple):
+    geometric_mean: float
+    lowest: float
+    highest: float
+    rows: int
+
+
+def summarize(ratios: list[float | None]) -> Summary | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return Summary(statistics.geometric_mean(known), min(known), max(known), len(known)) if known else None
+
+
+@dataclass
+class Report:
+    grid: str
+    card: str
+    started: str
+    versions: dict[str, str]
+    ceilings: Ceilings
+    ours: list[str]
+    peers: list[str]
+    planned_rows: int
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def contenders(self) -> list[str]:
+        return self.ours + self.peers
+
+    def save(self, path: Path) -> None:
+        """Written aside and renamed, so that a killed run leaves the last complete file."""
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
+        draft.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            fields = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path}: expected benchmark results in JSON, got a damaged file ({error})") from error
+        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+            raise ValueError(f"{path}: expected results written by validation.bench, got other JSON")
+        if (version := fields.pop("version", None)) != FORMAT_VERSION:
+            raise ValueError(f"{path}: expected format version {FORMAT_VERSION}, got {version}. Upgrade pla-kernels")
+        try:
+            contenders = fields["ours"] + fields["peers"]
+            fields["rows"] = [_load_row(row, contenders) for row in fields["rows"]]
+            fields["ceilings"] = Ceilings(**_measured(fields["ceilings"]))
+            return cls(**fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path}: expected benchmark results, got a damaged file ({error!r})") from error
+
+
+def _load_row(fields: dict[str, Any], contenders: list[str]) -> Row:
+    cells = {name: fields["cells"][name] for name in contenders}
+    return Row(
+        fields["heads"],
+        fields["batch"],
+        _measured({"floor_us": fields["floor_us"]})["floor_us"],
+        {name: Untimed(**cell) if "status" in cell else Timing(**_measured(cell)) for name, cell in cells.items()},
+    )
+
+
+def _measured(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if not 0 <= value < math.inf or (value == 0 and name.endswith("_us")):
+            raise ValueError(f"{name} is {value}")
+    return fields

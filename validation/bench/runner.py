@@ -1,0 +1,98 @@
+"""Runs a grid: checks each contender against the reference, then times it."""
+
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from validation.bench.gpu import Gpu
+from validation.bench.grid import Call, Grid, Judge
+from validation.bench.report import Ceilings, Cell, Row, Timing, Untimed
+from validation.bench.shapes import Batch, Heads
+
+# This only asks whether the same function was computed. The harness holds our kernels to tighter limits.
+AGREEMENT_LIMIT = 0.02
+
+# Short rows repeat the call within one graph until the replay's own launch is negligible.
+_GRAPH_US = 200
+_MOST_CALLS_PER_GRAPH = 20
+
+# A broken install or compiler would otherwise fail again, slowly, on every row.
+_FAILURES_BEFORE_SKIPPING = 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    grid: Grid[Any]
+    contenders: Sequence[str]
+    shapes: Sequence[tuple[Heads, Batch]]
+
+
+def run_rows(selection: Selection, gpu: Gpu, ceilings: Ceilings) -> Iterator[Row]:
+    failures: dict[tuple[str, Heads], int] = {}
+    for heads, batch in selection.shapes:
+        skipped = {name for name in selection.contenders if failures.get((name, heads)) == _FAILURES_BEFORE_SKIPPING}
+        row = _run_row(selection, heads, batch, skipped, gpu, ceilings)
+        for name, cell in row.cells.items():
+            if name not in skipped:
+                failed = isinstance(cell, Untimed) and cell.status == "failed"
+                failures[name, heads] = failures.get((name, heads), 0) + 1 if failed else 0
+        yield row
+        gpu.release_memory()
+
+
+# Not inference_mode: FLA does not cache what it derives from an inference tensor, and then cannot be captured.
+@torch.no_grad()
+def _run_row(selection: Selection, heads: Heads, batch: Batch, skipped: set[str], gpu: Gpu, ceilings: Ceilings) -> Row:
+    grid = selection.grid
+    work = grid.work(heads, batch)
+    floor_us = 1e6 * max(work.bytes_moved / ceilings.bytes_per_second, work.flops / ceilings.flops_per_second)
+    calls = min(math.ceil(_GRAPH_US / floor_us), _MOST_CALLS_PER_GRAPH)
+    inputs = grid.make_inputs(heads, batch, gpu.device)
+    judge = grid.make_judge(inputs)
+
+    cells: dict[str, Cell] = {}
+    for name in selection.contenders:
+        if name in skipped:
+            cells[name] = Untimed("skipped", f"it failed {_FAILURES_BEFORE_SKIPPING} times running at these heads")
+            continue
+        try:
+            cells[name] = _measure(grid.contenders[name].bind(inputs), judge, calls, gpu)
+        except Exception as error:  # noqa: BLE001 - another library may raise anything, and the others must still run
+            cells[name] = _describe_failure(error)
+    return Row(str(heads), batch.name, floor_us, cells)
+
+
+def _measure(call: Call, judge: Judge, calls: int, gpu: Gpu) -> Cell:
+    # Taken before the first call, so that scratch which is kept between calls counts too.
+    idle_bytes = gpu.allocated_bytes()
+    first = call()
+    gpu.synchronize()
+    out_error, state_error = judge(first)
+    if max(out_error, state_error) > AGREEMENT_LIMIT:
+        return Untimed("mismatch", f"off the reference by {out_error:.2%} (output) and {state_error:.2%} (state)")
+
+    with_result_bytes = gpu.allocated_bytes()
+    del first
+    result_bytes = with_result_bytes - gpu.allocated_bytes()
+    scratch_bytes = max(gpu.peak_bytes(call) - idle_bytes - result_bytes, 0)
+    host_us = gpu.host_us(call)
+
+    replay, replayed = gpu.capture(call, calls)
+    # A kernel launched on another stream is left out of the graph, and would be timed as free.
+    replayed.out.fill_(math.nan)
+    replay()
+    if not replayed.out.isfinite().all():
+        return Untimed("mismatch", "a replay of its graph does not write the output")
+    return Timing(gpu.replay_us(replay) / calls, host_us, scratch_bytes, out_error, state_error)
+
+
+def _describe_failure(error: Exception) -> Untimed:
+    # A failed capture raises a second time as it is closed; the first error is the informative one.
+    while isinstance(error.__context__, Exception) and "capture" in str(error):
+        error = error.__context__
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return Untimed("failed", f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})")
