@@ -1,0 +1,1 @@
+"""Worked examples for `python -m validation.e2e --impl`."""

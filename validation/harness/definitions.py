@@ -1,0 +1,85 @@
+"""What an operator gives the harness: its cases, its oracle and its judge."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from validation.harness.arguments import Arguments
+
+Procedure = Literal["call", "rewrite", "alternate", "graph", "side_stream", "races", "recompiles"]
+
+
+class Size(IntEnum):
+    """What a case costs, which decides where it runs."""
+
+    TINY = 0  # both suites, everywhere
+    SMALL = 1  # both suites; in Triton's interpreter, only the full one
+    LONG = 2  # the full suite
+    LARGE = 3  # the full suite, on a GPU
+
+
+class Random:
+    """Seeded fp32 draws. Unless `on_device`, they are made on the host, so that every device sees the same numbers."""
+
+    def __init__(self, seed: str, device: torch.device, on_device: bool = False) -> None:
+        self.device = device
+        self._source = device if on_device else torch.device("cpu")
+        self._generator = torch.Generator(self._source).manual_seed(zlib.crc32(seed.encode()))
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._source).to(self.device)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(shape, generator=self._generator, device=self._source).to(self.device)
+
+
+Builder = Callable[[Random], Arguments]
+Edit = Callable[[Arguments, Random], None]  # changes built arguments in place
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # group/detail
+    inputs: tuple[Builder, ...]  # one for each call that the procedure tells apart
+    limits: Mapping[str, float]  # RMS error, for each result
+    size: Size = Size.SMALL
+    procedure: Procedure = "call"
+    memory_gib: int = 0
+    sick: tuple[int, ...] = ()  # sequences that are given NaN, whose own results mean nothing
+    golden: bool = False  # inputs and results are read from `golden/`; only the writer runs the builder
+
+
+class Region(NamedTuple):
+    """Memory that a call may write: these rows of an argument, or all of it."""
+
+    name: str
+    rows: Tensor | None = None
+
+
+@dataclass
+class Verdict:
+    errors: dict[str, float] = field(default_factory=dict)  # the worst RMS error, for each result
+    failures: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str  # in `pla.kernels` and `pla.reference`
+    positional: tuple[str, ...]  # the other arguments are passed by keyword
+    cases: tuple[Case, ...]
+    # The reference's results. It must leave the arguments as they are.
+    solve: Callable[[Arguments], dict[str, Tensor]]
+    writes: Callable[[Arguments], list[Region]]
+    # (case, the arguments after the call, what it returned, what `solve` gave)
+    judge: Callable[[Case, Arguments, object, Mapping[str, Tensor]], Verdict]
+    cuda_may_decline: Callable[[Arguments], bool]
+    aliases: tuple[str, ...] = ()
+
+
+class CannotRunError(Exception):
+    """The run cannot be made as asked. The message is for the user."""

@@ -1,0 +1,73 @@
+"""Edits that change a recipe's numbers. They work in place, so dtypes and layouts stay."""
+
+import math
+from typing import Any
+
+import torch
+from torch.nn.functional import normalize
+
+from validation.harness.arguments import Arguments
+from validation.harness.definitions import Edit, Random
+
+NAN = math.nan
+
+
+def scaled(at: Any = ..., **factors: float) -> Edit:
+    def edit(arguments: Arguments, random: Random) -> None:
+        for name, factor in factors.items():
+            arguments[name][at] *= factor
+
+    return edit
+
+
+def filled(at: Any = ..., **values: float) -> Edit:
+    def edit(arguments: Arguments, random: Random) -> None:
+        for name, value in values.items():
+            arguments[name][at] = value
+
+    return edit
+
+
+def uniform(name: str, low: float, high: float) -> Edit:
+    def edit(arguments: Arguments, random: Random) -> None:
+        arguments[name].copy_(random.uniform(low, high, *arguments[name].shape))
+
+    return edit
+
+
+def normal(size: float, *names: str) -> Edit:
+    def edit(arguments: Arguments, random: Random) -> None:
+        for name in names:
+            arguments[name].copy_(size * random.normal(*arguments[name].shape))
+
+    return edit
+
+
+def nan_tokens(begin: int, end: int | None = None) -> Edit:
+    def edit(arguments: Arguments, random: Random) -> None:
+        for name in ("q", "k", "v", "g", "beta"):
+            # Lightning has no beta, and its g has no token axis.
+            if name in arguments and arguments[name].dim() > 1:
+                arguments[name][begin:end] = NAN
+
+    return edit
+
+
+def correlated_keys(noise: float) -> Edit:
+    """One key for each head plus this much noise, written with a beta in [0.85, 1] into a zero state."""
+
+    def edit(arguments: Arguments, random: Random) -> None:
+        k = arguments["k"]
+        k.copy_(normalize(random.normal(*k.shape[1:]) + noise * random.normal(*k.shape), dim=-1))
+        # What a random state holds in the other directions would dilute the error.
+        arguments["state"].zero_()
+        if "beta" in arguments:
+            uniform("beta", 0.85, 1.0)(arguments, random)
+
+    return edit
+
+
+def one_hot_keys(arguments: Arguments, random: Random) -> None:
+    """Token t writes column t of the state, so that no entry is a sum whose roundings could average out."""
+    k = arguments["k"]
+    k.copy_(torch.eye(len(k), k.shape[2], device=k.device)[:, None])
