@@ -204,7 +204,8 @@ def test_kernels_and_reference_have_the_same_signature(name):
 RELEASED_SIGNATURES = {
     pla.kernels.gdn_prefill: (
         "q k v g beta state",
-        dict.fromkeys("cu_seqlens slots has_initial_state final_state final_slots checkpoints gate scale out".split())
+        dict.fromkeys(["cu_seqlens", "slots", "has_initial_state", "final_state", "final_slots", "checkpoints"])
+        | {"gate": None, "scale": None, "out": None}
         | {"normalize_qk": False, "slot_zero_is_padding": False},
     ),
     pla.kernels.Gate: (

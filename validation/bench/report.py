@@ -2,11 +2,12 @@
 
 import json
 import math
-import os
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from validation.harness.files import replace_file
 
 FORMAT = "pla-bench"
 FORMAT_VERSION = 1
@@ -87,10 +88,8 @@ class Report:
         return self.ours + self.peers
 
     def save(self, path: Path) -> None:
-        """Written aside and renamed, so that a killed run leaves the last complete file."""
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
-        draft.replace(path)
+        text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        replace_file(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: Path) -> "Report":

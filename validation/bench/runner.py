@@ -57,7 +57,7 @@ def _run_row(selection: Selection, heads: Heads, batch: Batch, skipped: set[str]
     cells: dict[str, Cell] = {}
     for name in selection.contenders:
         if name in skipped:
-            cells[name] = Untimed("skipped", f"it failed {_FAILURES_BEFORE_SKIPPING} times running at these heads")
+            cells[name] = Untimed("skipped", f"it failed {_FAILURES_BEFORE_SKIPPING} times in a row at these heads")
             continue
         try:
             cells[name] = _measure(grid.contenders[name].bind(inputs), judge, calls, gpu)

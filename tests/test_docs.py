@@ -1,0 +1,32 @@
+"""The manual matches the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import pla.kernels
+import pla.reference
+
+ROOT = Path(__file__).parents[1]
+API = (ROOT / "docs/api.md").read_text()
+
+
+def test_the_example_in_the_readme_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["out"].isfinite().all()
+    assert names["pool"].flatten(1).any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
+
+
+@pytest.mark.parametrize("module", [pla.kernels, pla.reference], ids=lambda module: module.__name__)
+def test_the_public_names_are_those_listed(module):
+    (listed,) = re.findall(rf"^\| `{module.__name__}` \|(.*)\|$", API, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", listed)) == set(module.__all__)
+
+
+def test_the_environment_variables_are_those_listed():
+    source = "".join(path.read_text() for path in ROOT.glob("pla/**/*.py"))
+    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\()"(PLA_\w+)"', source))
+    assert read == set(re.findall(r"^\| `(PLA_\w+)`", API, re.MULTILINE))
