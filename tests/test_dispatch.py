@@ -22,7 +22,8 @@ class Marker:
     """A back end that writes its number to the output."""
 
     def __init__(self, number):
-        self.number, self.unavailable, self.reason = number, None, None
+        self.number = number
+        self.unavailable = self.reason = self.unbuildable = None
 
     def require(self, device):
         if self.unavailable:
@@ -30,6 +31,10 @@ class Marker:
 
     def declines(self, call):
         return self.reason
+
+    def load(self, call):
+        if self.unbuildable:
+            raise self.unbuildable
 
     def prefill(self, call):
         call.out.fill_(self.number)
@@ -58,7 +63,7 @@ def test_the_best_back_end_that_can_is_chosen_in_silence(backends, obstacle, val
 
 
 def test_a_missing_compiler_warns_once_for_each_back_end_at_the_callers_line(backends):
-    backends.cuda.unavailable = MissingCompilerError("no nvcc")
+    backends.cuda.unbuildable = MissingCompilerError("no nvcc")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [backend_that_runs(), backend_that_runs()] == ["triton", "triton"]
@@ -70,7 +75,7 @@ def test_a_missing_compiler_warns_once_for_each_back_end_at_the_callers_line(bac
 
 @pytest.mark.filterwarnings("error")
 def test_a_compiler_is_not_missed_for_a_call_that_it_would_not_serve(backends):
-    backends.cuda.unavailable, backends.cuda.reason = MissingCompilerError("no nvcc"), "K is 16"
+    backends.cuda.unbuildable, backends.cuda.reason = MissingCompilerError("no nvcc"), "K is 16"
     assert backend_that_runs() == "triton"
 
 
@@ -105,7 +110,8 @@ def test_forcing_does_not_reach_a_running_thread(backends):
     ("obstacle", "value", "error", "message"),
     [
         ("reason", "K is 16", UnsupportedCallError, "cuda back end declines this call: K is 16"),
-        ("unavailable", MissingCompilerError("no nvcc"), BackendUnavailableError, "no nvcc"),
+        ("unavailable", BackendUnavailableError("not Hopper"), BackendUnavailableError, "not Hopper"),
+        ("unbuildable", MissingCompilerError("no nvcc"), BackendUnavailableError, "no nvcc"),
     ],
 )
 def test_a_forced_back_end_raises_instead_of_falling_back(backends, obstacle, value, error, message):
