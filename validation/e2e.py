@@ -119,6 +119,7 @@ def _use_device(name: str | None) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")  # nothing has imported Triton yet
+        torch.set_num_threads(1)  # the tensors are small, and on shared cores more threads are several times slower
         return torch.device("cpu")
     kind, _, index = ("cuda:0" if name == "cuda" else name).partition(":")
     if kind != "cuda" or not index.isdecimal():

@@ -78,7 +78,7 @@ class Report:
         line(f"{self.verdict.upper()}: {counts or 'nothing was run'}", "bold red" if self.exit_code else "bold green")
 
     def _omissions(self) -> dict[tuple[Status, str, str], list[str]]:
-        cases = defaultdict(list)
+        cases: dict[tuple[Status, str, str], list[str]] = defaultdict(list)
         for result in self.results:
             if result.status in ("declined", "not_checked"):
                 cases[result.status, result.target, result.messages[0]].append(result.case)

@@ -89,8 +89,7 @@ class Runner:
             status, messages = self._classify(trial, error)
         except torch.OutOfMemoryError:
             status, messages = "error", ["the harness ran out of GPU memory"]
-        except Exception:
-            # The other cases are still worth running.
+        except Exception:  # noqa: BLE001 - reported in full, and the other cases are still worth running
             status, messages = "error", [traceback.format_exc()]
 
         if self._device.type == "cuda" and (fault := gpu.fault()):

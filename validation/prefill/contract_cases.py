@@ -49,18 +49,18 @@ def _lengths(base: Recipe) -> Iterator[Case]:
 def _shapes(base: Recipe) -> Iterator[Case]:
     for heads in ((1, 1), (2, 6), (3, 3), (12, 12), (30, 30)):
         yield case(f"shapes/heads-{heads[0]}-{heads[1]}", base.but(heads=heads))
-    for dims in ((64, 128), (96, 192), (256, 256)):
-        recipe = base.but(dims=dims, lengths=(70,))
-        yield case(f"shapes/k{dims[0]}-v{dims[1]}", recipe, size=TINY if dims[0] == 96 else Size.SMALL)
+    yield case("shapes/k64-v128", base.but(dims=(64, 128)))
+    yield case("shapes/k96-v192", base.but(dims=(96, 192), lengths=(70,)), size=TINY)
+    yield case("shapes/k256-v256", base.but(dims=(256, 256), lengths=(70,)))
 
 
 def _dtypes(base: Recipe) -> Iterator[Case]:
-    yield case("dtypes/fp16", base.but(dtype=torch.float16))
-    yield case("dtypes/fp32", base.but(dtype=torch.float32))
+    yield case("dtypes/fp16", base.but(dtype=torch.float16), size=TINY)
+    yield case("dtypes/fp32", base.but(dtype=torch.float32), size=TINY)
     yield case("dtypes/bf16-pool-and-gates", base.but(pool_dtype=torch.bfloat16, gate_dtype=torch.bfloat16))
     yield case("dtypes/fp16-pool-and-gates", base.but(pool_dtype=torch.float16, gate_dtype=torch.float16))
     yield case("dtypes/fp64-gates", base.but(gate_dtype=torch.float64))
-    yield case("dtypes/int64", base.but(index_dtype=torch.int64))
+    yield case("dtypes/int64", base.but(index_dtype=torch.int64), size=TINY)
 
 
 def _options(base: Recipe) -> Iterator[Case]:
@@ -80,12 +80,12 @@ def _gates(base: Recipe) -> Iterator[Case]:
     yield case("gates/lower-bound", base.but(raw_gates(0.0, -4.0, lower_bound=-5.0)))
     yield case("gates/bf16-parameters", base.but(raw_gates(dtype=torch.bfloat16), gate_dtype=torch.float16))
     extreme = (filled(9, g=200.0, beta=-200.0), filled(30, g=-200.0, beta=200.0))
-    yield case("gates/extreme-logits", raw.but(*extreme))
+    yield case("gates/extreme-logits", raw.but(*extreme), size=TINY)
     yield case("gates/extreme-logits-bounded", base.but(raw_gates(0.0, -4.0, lower_bound=-5.0), *extreme))
     yield case("gates/misaligned-parameters", raw.but(misaligned("gate.A_log"), spaced("gate.dt_bias")))
 
     yield case("norm/ordinary", base.but(raw_qk))
-    yield case("norm/epsilon", base.but(raw_qk, normal(1e-4, "q", "k")))
+    yield case("norm/epsilon", base.but(raw_qk, normal(1e-4, "q", "k")), size=TINY)
     yield case("norm/zero", base.but(raw_qk, filled(slice(3, None, 4), q=0.0), filled(slice(0, None, 3), k=0.0)))
     yield case("norm/huge", base.but(raw_qk, normal(1e4, "q", "k")))
 
@@ -100,7 +100,7 @@ def _pools(base: Recipe) -> Iterator[Case]:
     yield case("pools/final-slots", base.but(final_slots(0, 3), rows=4))
     # One cached prefix is continued three ways; one of the results is not wanted, and one sequence is a plain copy.
     forks = base.but(final_slots(0, -1, 3, 2), lengths=(70, 5, 9, 0), slots=(1, 1, 1, 1))
-    yield case("pools/shared-prefix", forks)
+    yield case("pools/shared-prefix", forks, size=TINY)
     yield case("pools/unlike-final-state", forks.but(final_state(4, torch.bfloat16), transposed(-1, -2, "final_state")))
     recycled = base.but(lengths=(1, 7, 65, 3, 0), slots=(0, 1, 2, 3, 4))
     fresh = (filled(slice(0, None, 2), state=NAN), filled(5, state=NAN), has_initial_state(0, 1, 0, 1, 0))
@@ -158,7 +158,7 @@ def _views(base: Recipe) -> Iterator[Case]:
     yield case("views/expanded-qk", grouped.but(expanded(1, "q", "k")))
     yield case("views/out-with-odd-pitch", base.but(side_by_side("out", gap=3)))
     yield case("views/spaced-out", base.but(spaced("out")))
-    yield case("views/misaligned-gates-and-out", base.but(misaligned(*scalar_gates, "out")))
+    yield case("views/misaligned-gates-and-out", base.but(misaligned(*scalar_gates, "out")), size=TINY)
     yield case("views/misaligned-qkv", base.but(misaligned("q", "k", "v")))
     yield case("views/misaligned-pool", base.but(misaligned("state")))
     yield case("views/spaced-qkv-and-pool", base.but(spaced("q", "k", "v", "state")))

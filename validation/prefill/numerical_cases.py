@@ -46,7 +46,7 @@ def _degenerate(base: Recipe) -> Iterator[Case]:
         "noise-3%-beta-1.99": base.but(correlated_keys(0.03), filled(beta=1.99)),
     }
     for name, recipe in kinds.items():
-        for length, size in ((256, SMALL), (16384, LONG)):
+        for length, size in ((256, TINY if name == "repeated-no-decay" else SMALL), (16384, LONG)):
             yield case(f"degenerate/{name}-{length}", recipe.but(lengths=(length,)), size=size, limit=DEGENERATE_LIMIT)
 
 
