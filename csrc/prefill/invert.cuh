@@ -1,0 +1,103 @@
+// The invert role, three warps: replaces N = -A by T = (I - N)^-1, in place, by block substitution.
+//
+// The diagonal tiles are solved in fp32. Warp i of 1, 2, 3 then makes the rest of tile row i, from right to left:
+//
+//   T[i, j] = (sum over j < m <= i of T[i, m] N[m, j]) T[j, j]
+//
+// Every operand is a high and a low fp16 part. With one part, near-collinear keys and beta near 2 lose several percent.
+#pragma once
+
+#include "prefill/pipeline.cuh"
+#include "ptx/math.cuh"
+
+namespace pla::prefill {
+
+// Half a warp for each tile, one lane for each row.
+__device__ __forceinline__ void invert_diagonal_tile(Triangles& triangles, int tile) {
+  const int row = ptx::unhoistable(lane_index()) % kTile;
+  float x[kTile];
+#pragma unroll
+  for (int j = 0; j < kTile; ++j) x[j] = j == row;
+#pragma unroll
+  for (int m = kTile - 1; m > 0; --m) {
+    const float4* couplings = reinterpret_cast<const float4*>(triangles.diagonal_row(tile, m));
+#pragma unroll
+    for (int j = 0; j < m; j += 4) {
+      const float4 n = couplings[j / 4];
+      x[j] += x[m] * n.x;
+      if (j + 1 < m) x[j + 1] += x[m] * n.y;
+      if (j + 2 < m) x[j + 2] += x[m] * n.z;
+      if (j + 3 < m) x[j + 3] += x[m] * n.w;
+    }
+  }
+  __syncwarp();
+
+  uint8_t* destination = triangles.bytes + Triangles::tile_offset(tile, tile) + row / 8 * Triangles::kStripBytes + row % 8 * 16;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const SplitFragment split = split_tile(x + 8 * side);
+    *reinterpret_cast<uint4*>(destination + side * 128 + Triangles::kInverseHigh) = bit_cast<uint4>(split.high);
+    *reinterpret_cast<uint4*>(destination + side * 128 + Triangles::kInverseLow) = bit_cast<uint4>(split.low);
+  }
+}
+
+template <bool kTranspose = false>
+__device__ __forceinline__ SplitFragment load_split(uint32_t address) {
+  return {ptx::load_fragment<kTranspose>(address + Triangles::kInverseHigh),
+          ptx::load_fragment<kTranspose>(address + Triangles::kInverseLow)};
+}
+
+// sum += left * (the stored tile at `right_address`)
+__device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragment& left, uint32_t right_address) {
+  const SplitFragment right = load_split<true>(right_address);
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int q = 2 * side;
+    ptx::mma<half>(sum + 4 * side, left.high, right.high.quarter[q], right.high.quarter[q + 1]);
+    ptx::mma<half>(sum + 4 * side, left.high, right.low.quarter[q], right.low.quarter[q + 1]);
+    ptx::mma<half>(sum + 4 * side, left.low, right.high.quarter[q], right.high.quarter[q + 1]);
+  }
+}
+
+template <int kRow>
+__device__ __forceinline__ void invert_tile_row(Triangles& triangles) {
+  const uint32_t base = triangles.fragment_address(lane_index());
+  SplitFragment inverse[kRow + 1];
+  float sums[kRow][8] = {};
+  inverse[kRow] = load_split(base + Triangles::tile_offset(kRow, kRow));
+#pragma unroll
+  for (int m = kRow; m > 0; --m) {
+#pragma unroll
+    for (int j = m - 1; j >= 0; --j) multiply_add(sums[j], inverse[m], base + Triangles::tile_offset(m, j));
+    float finished[8] = {};
+    multiply_add(finished, split_tile(sums[m - 1]), base + Triangles::tile_offset(m - 1, m - 1));
+    inverse[m - 1] = split_tile(finished);
+  }
+
+  ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);  // the lower rows have read this row's N
+#pragma unroll
+  for (int j = 0; j < kRow; ++j) {
+    ptx::store_fragment(base + Triangles::tile_offset(kRow, j) + Triangles::kInverseHigh, inverse[j].high);
+    ptx::store_fragment(base + Triangles::tile_offset(kRow, j) + Triangles::kInverseLow, inverse[j].low);
+  }
+}
+
+template <typename Config>
+__device__ __forceinline__ void run_invert(Shared<Config>& shared, int row) {
+  for (Turn turn = {0};; ++turn.count) {
+    const uint32_t stage = turn.stage();
+    shared.prepared[stage].wait(turn.phase());
+    if (shared.chunk[stage].flags & Chunk::kEnd) return;
+
+    Triangles& triangles = shared.triangles(turn);
+    if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
+    ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
+    if (row == 1) invert_tile_row<1>(triangles);
+    else if (row == 2) invert_tile_row<2>(triangles);
+    else invert_tile_row<3>(triangles);
+    ptx::fence_async_proxy();
+    shared.inverted[stage].arrive_as_warp();
+  }
+}
+
+}  // namespace pla::prefill

@@ -1,0 +1,72 @@
+// The chunks of one block, in order. An item is a sequence's head, or half of one; blocks take items in rotation.
+#pragma once
+
+#include "common/scalars.cuh"
+#include "prefill/pipeline.cuh"
+
+namespace pla::prefill {
+
+// Offsets are clamped to the batch, so that bad ones cannot reach other memory.
+__device__ __forceinline__ int2 fetch_offset(const PrefillArguments& call, int index) {
+  return fetch_index(call.cu_seqlens, index * call.cu_seqlens.stride[0], index == 0 ? 0 : call.tokens);
+}
+
+__device__ __forceinline__ int decode_offset(int2 words, const PrefillArguments& call) {
+  return min(max(decode_index(words, call.cu_seqlens.dtype), 0), static_cast<int>(call.tokens));
+}
+
+template <typename Config>
+class Schedule {
+ public:
+  Chunk chunk = {.flags = Chunk::kLast};
+
+  // Moves to the next chunk. After the last one, `chunk` has the flag kEnd.
+  __device__ __forceinline__ void advance(const PrefillArguments& call) {
+    if (chunk.flags & Chunk::kEnd) return;
+    if (chunk.flags & Chunk::kLast) {
+      const uint32_t items = call.sequences * call.value_heads * Config::kBlocksPerHead;
+      bool found = false;
+      for (; !found && next_item_ < items; next_item_ += gridDim.x) found = open(call, next_item_);
+      if (!found) {
+        chunk.flags = Chunk::kEnd;
+        chunk.length = 0;
+        return;
+      }
+    } else {
+      chunk.token += kChunk;
+      chunk.flags &= ~Chunk::kFirst;
+    }
+    chunk.length = min(end_ - chunk.token, kChunk);
+    chunk.position += chunk.length;
+    if (chunk.token + chunk.length == end_) chunk.flags |= Chunk::kLast;
+  }
+
+ private:
+  uint32_t next_item_ = blockIdx.x;
+  int end_ = 0;
+
+  // False if the item has nothing to do. An empty sequence whose state must be moved or cleared is one empty chunk.
+  __device__ __forceinline__ bool open(const PrefillArguments& call, uint32_t item) {
+    const uint32_t head_item = item / Config::kBlocksPerHead, value_heads = call.value_heads;
+    const int n = head_item / value_heads;
+    const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
+    const int2 initial = fetch_row(call.initial, n), final = fetch_row(call.final, n);
+    const auto* has_initial_state = static_cast<const uint8_t*>(call.has_initial_state.data);
+    const bool continues = !has_initial_state || __ldg(has_initial_state + n * call.has_initial_state.stride[0]);
+
+    const int row = decode_row(initial, call.initial);
+    const bool padding = row == kNoRow;
+    chunk.token = decode_offset(begin, call);
+    end_ = max(decode_offset(end, call), chunk.token);
+    chunk.position = 0;
+    chunk.sequence = n;
+    chunk.head = head_item % value_heads;
+    chunk.initial_row = continues && call.initial.pool.data ? row : kNoRow;
+    chunk.final_row = padding ? kNoRow : decode_row(final, call.final);
+    chunk.first_panel = item % Config::kBlocksPerHead;
+    chunk.flags = Chunk::kFirst | (padding ? Chunk::kPadding : 0);
+    return end_ > chunk.token || chunk.final_row != kNoRow;
+  }
+};
+
+}  // namespace pla::prefill

@@ -1,0 +1,114 @@
+// A warp's 16 rows of the state: in registers, in the pool, and the scale between the two.
+#pragma once
+
+#include "common/scalars.cuh"
+#include "prefill/pipeline.cuh"
+
+namespace pla::prefill {
+
+// The registers hold the state times 2^exponent. The exponent follows the data, so that everything rounded to fp16
+// has its largest entries in [2^kLeast, 2^(kMost + 1)): room for a chunk's growth above, 15 octaves of full
+// precision below. It moves only when they leave that range, which is rare.
+struct State {
+  static constexpr int kLeast = 1, kTarget = 4, kMost = 6;
+  static constexpr int kExponentLimit = 80;
+
+  float values[8 * kHeadTiles];
+  int exponent;
+
+  // Takes the lane's largest scaled magnitude. Returns the factor, the same for the warp, that scaled data now need.
+  __device__ __forceinline__ float follow(float largest) {
+    const int octave = exponent_of(warp_max(largest));
+    if (octave >= kLeast && octave <= kMost) return 1.0f;
+    const int shift = max(-kExponentLimit - exponent, min(min(kTarget - octave, 126), kExponentLimit - exponent));
+    exponent += shift;
+    return power_of_two(shift);
+  }
+};
+
+// Calls visit(i, address, step) for each pair values[i], values[i + 1], which lie `step` elements apart in the pool.
+template <typename Stored, bool kKeysLast, typename Visitor>
+__device__ __forceinline__ void for_each_pair(const View<4>& pool, int row, int head, int first_channel, Visitor visit) {
+  const int64_t value_stride = kKeysLast ? pool.stride[2] : 1, key_stride = kKeysLast ? 1 : pool.stride[3];
+  Stored* corner = static_cast<Stored*>(pool.data) + row * pool.stride[0] + head * pool.stride[1] +
+                   (first_channel + tile_row(0)) * value_stride + tile_column(0) * key_stride;
+#pragma unroll
+  for (int i = 0; i < 8 * kHeadTiles; i += 4, corner += 8 * key_stride) {
+    visit(i, corner, key_stride);
+    visit(i + 2, corner + 8 * value_stride, key_stride);
+  }
+}
+
+template <typename Stored>
+struct alignas(2 * sizeof(Stored)) StoredPair {
+  Stored first, second;
+};
+
+template <typename Stored>
+__device__ __forceinline__ void load_as(State& state, const View<4>& pool, int row, int head, int first_channel) {
+  if (pool.stride[3] == 1) {
+    for_each_pair<Stored, true>(pool, row, head, first_channel, [&](int i, const Stored* address, int64_t) {
+      const StoredPair<Stored> pair = *reinterpret_cast<const StoredPair<Stored>*>(address);
+      state.values[i] = pair.first;
+      state.values[i + 1] = pair.second;
+    });
+  } else {
+    for_each_pair<Stored, false>(pool, row, head, first_channel, [&](int i, const Stored* address, int64_t step) {
+      state.values[i] = address[0];
+      state.values[i + 1] = address[step];
+    });
+  }
+}
+
+template <typename Stored>
+__device__ __forceinline__ void store_as(const State& state, const View<4>& pool, int row, int head, int first_channel) {
+  const float unscale = power_of_two(-state.exponent);
+  if (pool.stride[3] == 1) {
+    for_each_pair<Stored, true>(pool, row, head, first_channel, [&](int i, Stored* address, int64_t) {
+      *reinterpret_cast<StoredPair<Stored>*>(address) = {state.values[i] * unscale, state.values[i + 1] * unscale};
+    });
+  } else {
+    for_each_pair<Stored, false>(pool, row, head, first_channel, [&](int i, Stored* address, int64_t step) {
+      address[0] = state.values[i] * unscale;
+      address[step] = state.values[i + 1] * unscale;
+    });
+  }
+}
+
+// Starts from zero for kNoRow.
+__device__ __forceinline__ void load_state(State& state, const View<4>& pool, int row, int head, int first_channel) {
+  if (row == kNoRow) {
+#pragma unroll
+    for (float& value : state.values) value = 0.0f;
+  } else if (pool.dtype == kFloat32) {
+    load_as<float>(state, pool, row, head, first_channel);
+  } else if (pool.dtype == kBFloat16) {
+    load_as<nv_bfloat16>(state, pool, row, head, first_channel);
+  } else {
+    load_as<half>(state, pool, row, head, first_channel);
+  }
+
+  float largest = 0.0f;
+#pragma unroll
+  for (float value : state.values) largest = fmaxf(largest, fabsf(value));
+  state.exponent = 0;
+  const float factor = state.follow(largest);
+#pragma unroll
+  for (float& value : state.values) value *= factor;
+}
+
+__device__ __forceinline__ void store_state(const State& state, const View<4>& pool, int row, int head, int first_channel) {
+  if (pool.dtype == kFloat32) store_as<float>(state, pool, row, head, first_channel);
+  else if (pool.dtype == kBFloat16) store_as<nv_bfloat16>(state, pool, row, head, first_channel);
+  else store_as<half>(state, pool, row, head, first_channel);
+}
+
+// Called by a whole warp.
+__device__ __forceinline__ void prefetch_state(const View<4>& pool, int row, int head) {
+  const int bytes = float_bytes(pool.dtype);
+  const int64_t line_stride = pool.stride[3] == 1 ? pool.stride[2] : pool.stride[3];
+  const char* first = static_cast<const char*>(pool.data) + (row * pool.stride[0] + head * pool.stride[1]) * bytes;
+  if (line_stride == kHeadDim && lane_index() == 0) ptx::prefetch_l2(first, kHeadDim * kHeadDim * bytes);
+}
+
+}  // namespace pla::prefill

@@ -1,0 +1,19 @@
+// Arithmetic that has no intrinsic, and a hint to the compiler.
+#pragma once
+
+namespace pla::ptx {
+
+// One instruction, 2 ulp. Results below 2^-126 are zero.
+__device__ __forceinline__ float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Hides where a value came from, so that what is derived from it is not hoisted out of a loop into scarce registers.
+__device__ __forceinline__ unsigned unhoistable(unsigned x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+}  // namespace pla::ptx

@@ -1,0 +1,106 @@
+"""Hands a prefill call to `csrc/prefill/`."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pla._contract import PrefillCall
+from pla.kernels.cuda import abi
+from pla.kernels.cuda.build import Library
+from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.devices import describe
+from pla.kernels.dtypes import float64_refusal, without_float64_gates
+
+HEAD_DIM = 128
+
+LAUNCHERS = {
+    torch.bfloat16: Launcher(Library("prefill-bf16", "prefill/kernel.cu", ("PLA_ELEMENT=nv_bfloat16",))),
+    torch.float16: Launcher(Library("prefill-fp16", "prefill/kernel.cu", ("PLA_ELEMENT=half",))),
+}
+
+ARGUMENTS = abi.layout(
+    **dict.fromkeys(("q", "k", "v", "out", "g", "beta"), abi.view_layout(2)),
+    **dict.fromkeys(("cu_seqlens", "has_initial_state"), abi.view_layout(1)),
+    **dict.fromkeys(("initial", "final", "checkpoint"), abi.ROWS),
+    checkpoint_positions=abi.view_layout(2),
+    gate=abi.GATE,
+    **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries", "normalize_qk"), "q"),
+    scale="d",
+    multiprocessors="q",
+)
+_pack = abi.packer(ARGUMENTS).pack
+
+
+def declines(call: PrefillCall) -> str | None:
+    if call.q.dtype not in LAUNCHERS:
+        return f"it takes bf16 or fp16 activations, got {call.q.dtype}"
+    if call.q.shape[2] != HEAD_DIM or call.v.shape[2] != HEAD_DIM:
+        return f"it takes K = V = {HEAD_DIM}, got K = {call.q.shape[2]} and V = {call.v.shape[2]}"
+    for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
+        if not _has_aligned_rows(tensor):
+            return _misaligned(name, tensor)
+    pools = (("state", call.initial.pool), ("final_state", call.final.pool), ("checkpoints.pool", call.checkpoint.pool))
+    for name, pool in pools:
+        if pool is not None and not _has_aligned_rows(pool) and not _has_aligned_rows(pool.mT):
+            return _misaligned(name, pool)
+    return float64_refusal(call)
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    """True if the last axis is contiguous and every row starts on a 16-byte boundary."""
+    if tensor.data_ptr() % 16:
+        return False
+    if tensor.is_contiguous():
+        return True
+    *strides, inner = tensor.stride()
+    step = 16 // tensor.element_size()
+    return inner == 1 and all(stride % step == 0 or size < 2 for stride, size in zip(strides, tensor.shape, strict=False))
+
+
+def _misaligned(name: str, tensor: Tensor) -> str:
+    return (
+        f"it takes {name} with a contiguous inner axis and 16-byte aligned rows, "
+        f"got strides {list(tensor.stride())} and an address that is {tensor.data_ptr() % 16} past a multiple of 16"
+    )
+
+
+def load(call: PrefillCall) -> None:
+    LAUNCHERS[call.q.dtype].load()
+
+
+def prefill(call: PrefillCall) -> None:
+    if not _has_aligned_rows(call.out):
+        aligned = call.out.new_empty(call.out.shape)
+        prefill(replace(call, out=aligned))
+        call.out.copy_(aligned)
+        return
+
+    call = without_float64_gates(call)
+    device = call.q.device
+    tokens, heads, _ = call.q.shape
+    positions = call.checkpoint_positions
+    arguments = _pack(
+        *abi.view(call.q, 2),
+        *abi.view(call.k, 2),
+        *abi.view(call.v, 2),
+        *abi.view(call.out, 2),
+        *abi.view(call.g, 2),
+        *abi.view(call.beta, 2),
+        *abi.view(call.cu_seqlens, 1),
+        *abi.view(call.has_initial_state, 1),
+        *abi.rows(call.initial),
+        *abi.rows(call.final),
+        *abi.rows(call.checkpoint),
+        *abi.view(positions, 2),
+        *abi.gate(call.gate),
+        tokens,
+        call.sequences,
+        heads,
+        call.v.shape[1],
+        0 if positions is None else positions.shape[1],
+        call.normalize_qk,
+        call.scale,
+        describe(device).multiprocessors,
+    )
+    LAUNCHERS[call.q.dtype](arguments, device.index)

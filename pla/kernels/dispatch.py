@@ -1,0 +1,78 @@
+"""Chooses the back end of a call."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+
+from pla._contract import PrefillCall
+from pla.kernels import cuda, reference, triton
+from pla.kernels.errors import BackendUnavailableError, MissingCompilerError, UnsupportedCallError
+
+
+class Backend(Protocol):
+    def require(self, device: torch.device) -> None:
+        """Raises `BackendUnavailableError` if the back end cannot run on this device."""
+
+    def declines(self, call: PrefillCall) -> str | None:
+        """Says why the back end does not serve this call, or returns None if it does."""
+
+    def load(self, call: PrefillCall) -> None:
+        """Builds what the call needs, or raises `MissingCompilerError`."""
+
+    def prefill(self, call: PrefillCall) -> None: ...
+
+
+# Best first.
+BACKENDS: dict[str, Backend] = {"cuda": cuda, "triton": triton, "reference": reference}
+
+_forced: ContextVar[str | None] = ContextVar("forced_backend", default=None)
+_warned: set[str] = set()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Forces `cuda`, `triton` or `reference` for this thread's calls within the block. It overrides `PLA_BACKEND`."""
+    previous = _forced.set(_check_name("name", name))
+    try:
+        yield
+    finally:
+        _forced.reset(previous)
+
+
+def choose_backend(call: PrefillCall) -> Backend:
+    device = call.q.device
+    forced = _forced.get() or os.environ.get("PLA_BACKEND")
+    if forced:
+        backend = BACKENDS[_check_name("PLA_BACKEND", forced)]
+        backend.require(device)
+        if reason := backend.declines(call):
+            raise UnsupportedCallError(f"the {forced} back end declines this call: {reason}")
+        backend.load(call)
+        return backend
+
+    for name, backend in BACKENDS.items():
+        try:
+            backend.require(device)
+            if backend.declines(call):
+                continue
+            backend.load(call)
+        except MissingCompilerError as error:
+            if name not in _warned:
+                _warned.add(name)
+                warnings.warn(f"falling back to a slower back end: {error}", RuntimeWarning, stacklevel=3)
+        except BackendUnavailableError:
+            pass
+        else:
+            return backend
+    raise AssertionError("the reference back end serves every call")
+
+
+def _check_name(source: str, name: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source}: expected one of {', '.join(BACKENDS)}, got {name!r}")
+    return name

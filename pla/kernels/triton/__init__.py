@@ -1,0 +1,45 @@
+"""The portable back end. Triton is imported on first use, so `pla` works without it."""
+
+from functools import cache
+
+import torch
+
+from pla._contract import PrefillCall
+from pla.kernels.dtypes import float64_refusal
+from pla.kernels.errors import BackendUnavailableError, MissingCompilerError
+
+
+def require(device: torch.device) -> None:
+    interpreted = _is_interpreted()
+    if device.type == "cuda":
+        if interpreted is None:
+            raise MissingCompilerError("the triton back end needs Triton, which is not installed (pip install triton)")
+    elif device.type != "cpu" or not interpreted:
+        raise BackendUnavailableError(
+            f"the triton back end needs a GPU, or Triton installed and TRITON_INTERPRET=1 set before it is imported; "
+            f"the tensors are on {device}"
+        )
+
+
+@cache
+def _is_interpreted() -> bool | None:
+    """None without Triton."""
+    try:
+        from pla.kernels.triton.interpreter import INTERPRETED
+    except ImportError:
+        return None
+    return INTERPRETED
+
+
+def declines(call: PrefillCall) -> str | None:
+    return float64_refusal(call)
+
+
+def load(call: PrefillCall) -> None:
+    return None  # Triton compiles at launch
+
+
+def prefill(call: PrefillCall) -> None:
+    from pla.kernels.triton.launch import launch_prefill
+
+    launch_prefill(call)

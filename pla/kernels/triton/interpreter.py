@@ -1,0 +1,36 @@
+"""The only code that differs under `TRITON_INTERPRET=1`, where it mends two faults of the interpreter.
+
+The interpreter's bf16 arithmetic and `tl.dot` are wrong too. The kernels use neither: they upcast what they load.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+if INTERPRETED:
+
+    @triton.jit
+    def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+        """The interpreter truncates fp32 to bf16, so round the bits to nearest even first."""
+        if dtype == tl.bfloat16:
+            bits = x.to(tl.uint32, bitcast=True)
+            nearest = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+            return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        return x.to(dtype)
+
+    def loop_bound(x: Any) -> int:
+        """With numpy 2.4, Triton 3.6 cannot turn a run-time scalar into a bound of `range`."""
+        return int(x.handle.data.item())
+
+else:
+
+    @triton.jit
+    def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+        return x.to(dtype)
+
+    @triton.jit
+    def loop_bound(x: tl.tensor) -> tl.tensor:
+        return x
