@@ -11,7 +11,8 @@ namespace pla::prefill {
 // precision below. It moves only when they leave that range, which is rare.
 struct State {
   static constexpr int kLeast = 1, kTarget = 4, kMost = 6;
-  static constexpr int kExponentLimit = 80;
+  // A state that fades to nothing must not drive the scale so high that the next ordinary value overflows fp32.
+  static constexpr int kLeastExponent = -126, kMostExponent = 80;
 
   float values[8 * kHeadTiles];
   int exponent;
@@ -20,7 +21,7 @@ struct State {
   __device__ __forceinline__ float follow(float largest) {
     const int octave = exponent_of(warp_max(largest));
     if (octave >= kLeast && octave <= kMost) return 1.0f;
-    const int shift = max(-kExponentLimit - exponent, min(min(kTarget - octave, 126), kExponentLimit - exponent));
+    const int shift = max(kLeastExponent - exponent, min(min(kTarget - octave, 126), kMostExponent - exponent));
     exponent += shift;
     return power_of_two(shift);
   }

@@ -30,8 +30,8 @@ class Launcher:
     def __call__(self, arguments: bytes, device: int) -> None:
         if torch.cuda.current_device() != device:
             with torch.cuda.device(device):
-                return self(arguments, device)
-        if error := self.load().pla_launch(arguments, torch._C._cuda_getCurrentRawStream(device)):
+                self(arguments, device)
+        elif error := self.load().pla_launch(arguments, torch._C._cuda_getCurrentRawStream(device)):
             raise RuntimeError(f"{self.library.name} could not be launched: {error.decode()}")
 
     def _open(self) -> ctypes.CDLL:
@@ -39,7 +39,9 @@ class Launcher:
         try:
             loaded = ctypes.CDLL(str(path))
         except OSError as error:
-            raise MissingCompilerError(f"the cuda back end could not load {path}; delete it to rebuild: {error}") from error
+            raise MissingCompilerError(
+                f"the cuda back end could not load {path}; delete it to rebuild: {error}"
+            ) from error
         loaded.pla_launch.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
         loaded.pla_launch.restype = ctypes.c_char_p
         return loaded

@@ -55,7 +55,9 @@ def _has_aligned_rows(tensor: Tensor) -> bool:
         return True
     *strides, inner = tensor.stride()
     step = 16 // tensor.element_size()
-    return inner == 1 and all(stride % step == 0 or size < 2 for stride, size in zip(strides, tensor.shape, strict=False))
+    return inner == 1 and all(
+        stride % step == 0 or size < 2 for stride, size in zip(strides, tensor.shape, strict=False)
+    )
 
 
 def _misaligned(name: str, tensor: Tensor) -> str:

@@ -67,7 +67,15 @@ def _invert(couplings: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "g_token_stride", "g_head_stride", "beta_token_stride", "beta_head_stride"],
+    do_not_specialize=[
+        "tokens",
+        "heads",
+        "value_heads",
+        "g_token_stride",
+        "g_head_stride",
+        "beta_token_stride",
+        "beta_head_stride",
+    ],
     do_not_specialize_on_alignment=["g", "beta", "a_log", "dt_bias"],
 )
 def prepare_kernel(
@@ -130,7 +138,8 @@ def prepare_kernel(
     if GATE != ACTIVATED:
         x = log_decay + tl.load(dt_bias + head).to(tl.float32)
         rate = tl.exp(tl.load(a_log + head).to(tl.float32))
-        log_decay = tl.where(present, activate_decay(x, rate, lower_bound, softplus_beta, softplus_threshold, GATE), 0.0)
+        log_decay = activate_decay(x, rate, lower_bound, softplus_beta, softplus_threshold, GATE)
+        log_decay = tl.where(present, log_decay, 0.0)
         strength = tl.where(present, beta_scale * sigmoid(strength), 0.0)
     log_decay *= LOG2_E
     log_decay = tl.cumsum(tl.where(log_decay < LOG_DECAY_FLOOR, LOG_DECAY_FLOOR, log_decay), 0)
@@ -138,7 +147,7 @@ def prepare_kernel(
     channel = tl.arange(0, KEY_BLOCK)[None, :]
     inside = present[:, None] & (channel < KEY_DIM)
     copy = (token[:, None] * heads + key_head) * KEY_BLOCK + channel
-    copies = present[:, None] & (head % group == 0)
+    copies = present[:, None] & (channel < tl.where(head % group == 0, KEY_BLOCK, 0))  # the group's first head
     k_rows = k + token[:, None] * k_strides[0] + key_head * k_strides[1] + channel.to(tl.int64) * k_strides[2]
     key_rows, key_factor = _rescaled_rows(k_rows, inside, NORMALIZE)
     key_high, key_low = split_fp16(key_rows)

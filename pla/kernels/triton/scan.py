@@ -36,14 +36,15 @@ ENTRY_BLOCK = tl.constexpr(64)
 
 # A row's largest entry is put at 2^4: room for a chunk's growth above, 18 octaves of full precision below.
 TARGET_OCTAVE = tl.constexpr(4)
-EXPONENT_LIMIT = tl.constexpr(80)
+# A state that fades to nothing must not drive the scale so high that the next ordinary value overflows fp32.
+LEAST_EXPONENT, MOST_EXPONENT = tl.constexpr(-126), tl.constexpr(80)
 
 
 @triton.jit
 def _follow(exponent: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The rows' new exponents, and the factors that scaled data now need."""
-    shift = tl.minimum(tl.minimum(TARGET_OCTAVE - exponent_of(largest), 126), EXPONENT_LIMIT - exponent)
-    shift = tl.maximum(shift, -EXPONENT_LIMIT - exponent)
+    shift = tl.minimum(tl.minimum(TARGET_OCTAVE - exponent_of(largest), 126), MOST_EXPONENT - exponent)
+    shift = tl.maximum(shift, LEAST_EXPONENT - exponent)
     return exponent + shift, power_of_two(shift)
 
 
@@ -76,7 +77,7 @@ def _next_checkpoint(positions: tl.tensor, entries: tl.tensor, after: tl.tensor,
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "checkpoint_entries", "checkpoint_first", "checkpoint_stop"],
+    do_not_specialize=["tokens", "heads", "value_heads", "checkpoint_entries", "checkpoint_first", "checkpoint_stop"],
     do_not_specialize_on_alignment=["checkpoint_positions", "checkpoint_slots"],
 )
 def scan_kernel(

@@ -1,0 +1,136 @@
+"""All of the cuda back end that a machine without a GPU can check."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pla.kernels.cuda import abi, build, prefill_launch
+from pla.kernels.cuda.build import Library
+from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.errors import MissingCompilerError
+
+LIBRARIES = [launcher.library for launcher in prefill_launch.LAUNCHERS.values()]
+STRUCTS = [("prefill/arguments.h", "pla::PrefillArguments", prefill_launch.ARGUMENTS)]
+TINY = Library("tiny", "tiny.cu", ("ANSWER=1",))
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return build.find_nvcc()
+    except MissingCompilerError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def fake_nvcc(tmp_path, monkeypatch):
+    """A compiler that counts its builds, with sources and a cache of its own."""
+    compiler = tmp_path / "nvcc"
+    compiler.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec cat {tmp_path}/version\n'
+        f'echo >> {tmp_path}/builds; sleep 0.3; for last; do :; done; echo library > "$last"\n'
+    )
+    compiler.chmod(0o755)
+    (tmp_path / "version").write_text("13.0")
+    sources = shutil.copytree(build.source_dir(), tmp_path / "csrc")
+    monkeypatch.setattr(build, "source_dir", lambda: sources)
+    monkeypatch.setenv("PLA_NVCC", str(compiler))
+    monkeypatch.setenv("PLA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
+def test_every_variant_builds_and_loads_with_no_spill_or_stall(nvcc, library):
+    report = build.build(library).with_suffix(".log").read_text()
+    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
+    assert spills
+    assert set(spills) == {("0", "0", "0")}, report
+    # ptxas says so when it serialises wgmma or ignores setmaxnreg.
+    assert "Performance Loss" not in report
+    assert "warning" not in report
+    assert Launcher(library).load().pla_launch
+
+
+@pytest.mark.parametrize(("header", "struct", "layout"), STRUCTS, ids=[struct for _, struct, _ in STRUCTS])
+def test_python_and_c_agree_on_the_arguments(nvcc, tmp_path, header, struct, layout):
+    claims = [f"sizeof({struct}) == {abi.packer(layout).size}"]
+    for index, (field, code) in enumerate(layout.items()):
+        claims.append(f"offsetof({struct}, {field}) == {8 * index}")
+        claims.append(f"std::is_floating_point_v<std::decay_t<decltype({struct}{{}}.{field})>> == {int(code == 'd')}")
+    names = ["kBFloat16", "kFloat16", "kFloat32", "kInt32", "kInt64", "kBool", "kActivated", "kSoftplus", "kBounded"]
+    codes = [*abi.DTYPE_CODES.values(), abi.ACTIVATED, abi.SOFTPLUS, abi.BOUNDED]
+    claims += [f"pla::{name} == {code}" for name, code in zip(names, codes, strict=True)]
+
+    source = tmp_path / "layout.cpp"
+    includes = f'#include <cstddef>\n#include <type_traits>\n#include "{header}"\n'
+    source.write_text(includes + "".join(f"static_assert({claim});\n" for claim in claims))
+    command = [nvcc, "-std=c++20", f"-I{build.source_dir()}", "-c", source, "-o", tmp_path / "layout.o"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_inline_assembly_lives_only_in_ptx():
+    sources = [path for path in build.source_dir().rglob("*.*") if re.search(r"\basm\b", path.read_text())]
+    assert {path.parent.name for path in sources} == {"ptx"}
+
+
+def test_the_cache_is_keyed_on_sources_flags_and_compiler(fake_nvcc):
+    built = [build.build(TINY)]
+    assert build.build(TINY) == built[0]
+    built.append(build.build(Library("tiny", "tiny.cu", ("ANSWER=2",))))
+    (fake_nvcc / "version").write_text("13.1")
+    built.append(build.build(TINY))
+    (fake_nvcc / "csrc/ptx/sync.cuh").write_text("// changed")
+    built.append(build.build(TINY))
+    assert len(set(built)) == len((fake_nvcc / "builds").read_text()) == 4
+
+
+def test_eight_processes_build_once_and_all_see_a_whole_file(fake_nvcc):
+    program = (
+        "import sys; from pla.kernels.cuda.build import Library, build; print(flush=True); sys.stdin.read(); "
+        "print(build(Library('tiny', 'tiny.cu')).read_text())"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) for _ in range(8)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+    for process in processes:
+        with process:
+            assert process.stdout.read().strip() == b"library"
+    assert len((fake_nvcc / "builds").read_text()) == 1
+
+
+def test_a_failed_build_shows_the_compilers_words_and_is_not_repeated(fake_nvcc):
+    (fake_nvcc / "nvcc").write_text(
+        f"#!/bin/sh\necho >> {fake_nvcc}/builds; echo unsupported gpu architecture; exit 1\n"
+    )
+    launcher = Launcher(TINY)
+    for _ in range(2):
+        with pytest.raises(MissingCompilerError, match="unsupported gpu architecture"):
+            launcher.load()
+    assert len((fake_nvcc / "builds").read_text()) == 1
+
+
+def test_a_damaged_library_is_named(fake_nvcc):
+    with pytest.raises(MissingCompilerError, match=r"tiny-\w+\.so; delete it"):
+        Launcher(TINY).load()
+
+
+def test_an_unusable_cache_names_the_variable(fake_nvcc, monkeypatch):
+    monkeypatch.setenv("PLA_CACHE_DIR", str(fake_nvcc / "version/cache"))
+    with pytest.raises(MissingCompilerError, match="PLA_CACHE_DIR"):
+        build.build(TINY)
+
+
+def test_a_wrong_compiler_path_is_not_passed_over(monkeypatch):
+    monkeypatch.setenv("PLA_NVCC", "/nowhere/nvcc")
+    with pytest.raises(MissingCompilerError, match="PLA_NVCC=/nowhere/nvcc"):
+        build.find_nvcc()

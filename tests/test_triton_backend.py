@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from pla.kernels.triton import numerics  # noqa: E402
+from pla.kernels.triton.interpreter import loop_bound, round_to  # noqa: E402
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def compile_offline(capability, calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = str(ROOT)
+    command = [sys.executable, ROOT / "tests/compile_offline.py", str(capability), json.dumps(calls)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_kernels_compile_within_99_kib(capability):
+    # The largest member of each tiling, and the smallest of all.
+    shapes = [(128, 128, "bfloat16"), (128, 128, "float32"), (256, 256, "float16"), (256, 256, "float32")]
+    calls = [{"key_dim": key, "value_dim": value, "dtype": dtype} for key, value, dtype in shapes]
+    calls += [calls[0] | {"every_option": True}, {"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
+    for call, kernels in zip(calls, compile_offline(capability, calls), strict=True):
+        assert len(kernels) == 3
+        assert 0 < max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
+
+
+def test_a_new_length_or_batch_size_compiles_nothing():
+    call = {"key_dim": 16, "value_dim": 16, "dtype": "bfloat16", "every_option": True}
+    sizes = [(1, 1), (2, 3), (16, 16), (17, 2), (4096, 64)]
+    first, *others = compile_offline(80, [call | {"tokens": tokens, "sequences": n} for tokens, n in sizes])
+    assert others == [first] * len(others)
+
+
+@pytest.mark.parametrize("word", ["inline_asm", "descriptor", "num_ctas", "autotune", "libdevice"])
+def test_the_kernels_are_plain_triton(word):
+    sources = list((ROOT / "pla/kernels/triton").glob("*.py"))
+    assert sources
+    assert [path.name for path in sources if word in path.read_text()] == []
+
+
+@triton.jit
+def round_kernel(x, out, count):
+    for start in tl.range(0, loop_bound(count), 8):
+        index = start + tl.arange(0, 8)
+        tl.store(out + index, round_to(tl.load(x + index), out.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_is_to_nearest_even_in_the_interpreter_too(dtype):
+    ties_and_edges = [1 + 2**-8, 1 + 3 * 2**-8, 2 - 2**-12, -0.0, 1e-30, float("inf"), -float("inf"), float("nan")]
+    x = torch.cat([torch.tensor(ties_and_edges), torch.randn(56, generator=torch.Generator().manual_seed(0))]).to(
+        DEVICE
+    )
+    out = torch.empty_like(x, dtype=dtype)
+    round_kernel[(1,)](x, out, len(x))
+    torch.testing.assert_close(out, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@triton.jit
+def softplus_kernel(x, out):
+    index = tl.arange(0, 256)
+    tl.store(out + index, numerics.activate_decay(tl.load(x + index), 1.0, 0.0, 1.0, 20.0, numerics.SOFTPLUS))
+
+
+def test_a_slow_decay_keeps_its_relative_precision():
+    x = torch.linspace(-30, 30, 256, device=DEVICE)
+    out = torch.empty_like(x)
+    softplus_kernel[(1,)](x, out)
+    torch.testing.assert_close(out.double(), -torch.nn.functional.softplus(x.double()), rtol=3e-6, atol=0)
