@@ -26,7 +26,7 @@ def check_tensor(
     if value.shape != shape and not _fits(value.shape, shape):
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
     if device is not None and value.device != device:
-        raise ValueError(f"{name}: expected a tensor on {device}, like q, got one on {value.device}")
+        raise ValueError(f"{name}: expected a tensor on {device}, like the first argument, got one on {value.device}")
     if value.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name}: expected a tensor that needs no gradient, got one with requires_grad=True. "

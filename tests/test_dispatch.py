@@ -36,7 +36,7 @@ class Marker:
         if self.unbuildable:
             raise self.unbuildable
 
-    def prefill(self, call):
+    def run(self, call):
         call.out.fill_(self.number)
 
 

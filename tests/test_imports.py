@@ -24,7 +24,8 @@ def imported_names(path):
     ("files", "forbidden"),
     [
         ("pla/**/*.py", ["validation", "tests"]),
-        ("pla/_*.py", ["pla.kernels", "pla.reference"]),
+        ("pla/_[!_]*.py", ["pla.kernels", "pla.reference"]),
+        ("pla/_contract/*.py", ["pla.kernels", "pla.reference"]),
         ("pla/reference/**/*.py", ["pla.kernels", "triton", "fla"]),
         ("pla/kernels/**/*.py", ["fla", "flash_qla", "flashinfer"]),
         ("pla/kernels/cuda/**/*.py", ["triton", "pla.kernels.triton"]),

@@ -21,7 +21,7 @@ def serving_call(device):
 @pytest.mark.benchmark(group="host", max_time=0.2)
 def test_the_contract_check_and_dispatch(benchmark, monkeypatch):
     call, served = serving_call("cpu"), set()
-    monkeypatch.setattr(dispatch.BACKENDS["reference"], "prefill", lambda checked: served.add(checked.sequences))
+    monkeypatch.setattr(dispatch.BACKENDS["reference"], "run", lambda checked: served.add(checked.sequences))
     with use_backend("reference"):
         assert benchmark(gdn_prefill, **call) is call["out"]
     assert served == {2}

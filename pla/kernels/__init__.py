@@ -1,8 +1,34 @@
 """The operators for serving. Each call runs on the best back end that supports it."""
 
-from pla._options import Checkpoints, Gate
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, UpdateRing
 from pla.kernels.dispatch import use_backend
 from pla.kernels.errors import BackendUnavailableError, UnsupportedCallError
-from pla.kernels.operators import gdn_prefill
+from pla.kernels.operators import (
+    causal_conv_prefill,
+    flush_ring,
+    gdn_decode,
+    gdn_layer_step,
+    gdn_prefill,
+    kda_decode,
+    kda_layer_step,
+    lightning_decode,
+)
 
-__all__ = ["BackendUnavailableError", "Checkpoints", "Gate", "UnsupportedCallError", "gdn_prefill", "use_backend"]
+__all__ = [
+    "BackendUnavailableError",
+    "Checkpoints",
+    "Conv",
+    "Gate",
+    "GatedNorm",
+    "UnsupportedCallError",
+    "UpdateRing",
+    "causal_conv_prefill",
+    "flush_ring",
+    "gdn_decode",
+    "gdn_layer_step",
+    "gdn_prefill",
+    "kda_decode",
+    "kda_layer_step",
+    "lightning_decode",
+    "use_backend",
+]

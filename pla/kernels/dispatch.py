@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from pla._contract import PrefillCall
+from pla._contract import Call
 from pla.kernels import cuda, reference, triton
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError, UnsupportedCallError
 
@@ -18,13 +18,13 @@ class Backend(Protocol):
     def require(self, device: torch.device) -> None:
         """Raises `BackendUnavailableError` if the back end cannot run on this device."""
 
-    def declines(self, call: PrefillCall) -> str | None:
+    def declines(self, call: Call) -> str | None:
         """Says why the back end does not serve this call, or returns None if it does."""
 
-    def load(self, call: PrefillCall) -> None:
+    def load(self, call: Call) -> None:
         """Builds what the call needs, or raises `MissingCompilerError`."""
 
-    def prefill(self, call: PrefillCall) -> None: ...
+    def run(self, call: Call) -> None: ...
 
 
 # Best first.
@@ -44,8 +44,8 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.reset(previous)
 
 
-def choose_backend(call: PrefillCall) -> Backend:
-    device = call.q.device
+def choose_backend(call: Call) -> Backend:
+    device = call.device
     forced = _forced.get() or os.environ.get("PLA_BACKEND")
     if forced:
         backend = BACKENDS[_check_name("PLA_BACKEND", forced)]

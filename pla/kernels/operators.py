@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from pla._contract import check_prefill
-from pla._options import Checkpoints, Gate
+from pla._contract import check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, UpdateRing
 from pla.kernels.dispatch import choose_backend
 
 
@@ -56,5 +56,187 @@ def gdn_prefill(
         final_state=final_state, final_slots=final_slots, checkpoints=checkpoints,
         gate=gate, normalize_qk=normalize_qk, scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding,
     )  # fmt: skip
-    choose_backend(call).prefill(call)
+    choose_backend(call).run(call)
+    return call.out
+
+
+def gdn_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    slots: Tensor | None = None,
+    final_state: Tensor | None = None,
+    final_slots: Tensor | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    ring: UpdateRing | None = None,
+    pdl: bool | None = None,
+) -> Tensor:
+    """One Gated DeltaNet step for each of N requests. Returns the output `[N, HV, V]` and updates `state` in place.
+
+    The arguments are those of `gdn_prefill` with `T = N`, and:
+
+    Args:
+        ring: defers the state's write. The pool is then up to date only after `flush_ring`.
+        pdl: launches early, behind the previous kernel of the stream. The default is `PLA_PDL=1`.
+    """
+    call = check_decode(
+        "gdn", q, k, v, g, beta, state,
+        slots=slots, final_state=final_state, final_slots=final_slots, gate=gate, normalize_qk=normalize_qk,
+        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
+    )  # fmt: skip
+    choose_backend(call).run(call)
+    return call.out
+
+
+def kda_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    slots: Tensor | None = None,
+    final_state: Tensor | None = None,
+    final_slots: Tensor | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    ring: UpdateRing | None = None,
+    pdl: bool | None = None,
+) -> Tensor:
+    """As `gdn_decode`, with a decay for each key channel: `g` is `[N, HV, K]`."""
+    call = check_decode(
+        "kda", q, k, v, g, beta, state,
+        slots=slots, final_state=final_state, final_slots=final_slots, gate=gate, normalize_qk=normalize_qk,
+        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
+    )  # fmt: skip
+    choose_backend(call).run(call)
+    return call.out
+
+
+def lightning_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    state: Tensor,
+    *,
+    slots: Tensor | None = None,
+    final_state: Tensor | None = None,
+    final_slots: Tensor | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    ring: UpdateRing | None = None,
+    pdl: bool | None = None,
+) -> Tensor:
+    """As `gdn_decode`, with a constant decay `g` of `[HV]` and no delta correction."""
+    call = check_decode(
+        "lightning", q, k, v, g, None, state,
+        gate=None, normalize_qk=False, slots=slots, final_state=final_state, final_slots=final_slots, scale=scale,
+        out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
+    )  # fmt: skip
+    choose_backend(call).run(call)
+    return call.out
+
+
+def gdn_layer_step(
+    x: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    conv: Conv,
+    *,
+    slots: Tensor | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    norm: GatedNorm | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    ring: UpdateRing | None = None,
+    pdl: bool | None = None,
+) -> Tensor:
+    """The convolution, `gdn_decode` and the output norm, with no rounding between them. Returns `[N, HV, V]`.
+
+    Args:
+        x: `[N, 2 * H * K + HV * V]`: q, k and v before the convolution. The pool's shape gives HV, V and K.
+        conv: the convolution. Its state has the rows of `state`, and is updated in place.
+        norm: the gated RMSNorm, if the output is to have one.
+    """
+    call = check_layer_step(
+        "gdn", x, g, beta, state, conv,
+        slots=slots, gate=gate, normalize_qk=normalize_qk, scale=scale, norm=norm, out=out,
+        slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
+    )  # fmt: skip
+    choose_backend(call).run(call)
+    return call.out
+
+
+def kda_layer_step(
+    x: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    conv: Conv,
+    *,
+    slots: Tensor | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    norm: GatedNorm | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    ring: UpdateRing | None = None,
+    pdl: bool | None = None,
+) -> Tensor:
+    """As `gdn_layer_step`, with a decay for each key channel: `g` is `[N, HV, K]`."""
+    call = check_layer_step(
+        "kda", x, g, beta, state, conv,
+        slots=slots, gate=gate, normalize_qk=normalize_qk, scale=scale, norm=norm, out=out,
+        slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
+    )  # fmt: skip
+    choose_backend(call).run(call)
+    return call.out
+
+
+def flush_ring(
+    state: Tensor, ring: UpdateRing, *, slots: Tensor | None = None, slot_zero_is_padding: bool = False
+) -> None:
+    """Folds the pending updates of these rows (default: all) into `state`, and empties their rings."""
+    call = check_flush(state, ring, slots=slots, slot_zero_is_padding=slot_zero_is_padding)
+    choose_backend(call).run(call)
+
+
+def causal_conv_prefill(
+    x: Tensor,
+    conv: Conv,
+    *,
+    cu_seqlens: Tensor | None = None,
+    slots: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+) -> Tensor:
+    """The layer step's convolution over packed sequences `[T, C]`. Returns `[T, C]` and updates `conv.state`.
+
+    Sequences, slots and padding are as in `gdn_prefill`.
+    """
+    call = check_conv_prefill(
+        x, conv,
+        cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state, out=out,
+        slot_zero_is_padding=slot_zero_is_padding,
+    )  # fmt: skip
+    choose_backend(call).run(call)
     return call.out

@@ -1,10 +1,11 @@
 """What happens to the raw projections before the recurrence."""
 
 import torch
-from einops import rearrange
+from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from pla._contract import DecodeCall, PrefillCall
 from pla._options import NORM_EPSILON, Gate
 
 
@@ -23,3 +24,20 @@ def activate_decay(g: Tensor, gate: Gate) -> Tensor:
 
 def activate_beta(beta: Tensor, gate: Gate) -> Tensor:
     return gate.beta_scale * torch.sigmoid(beta)
+
+
+def scan_operands(
+    call: PrefillCall | DecodeCall, projections: tuple[Tensor, ...], tokens: slice | Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """q, k, v, g and beta of these tokens as the recurrence takes them: float64, activated, one per value head."""
+    q, k, v = (x.double() for x in projections)
+    if call.normalize_qk:
+        q, k = normalize(q), normalize(k)
+    q, k = (repeat(x, "t h k -> t (h group) k", group=v.shape[1] // x.shape[1]) for x in (q, k))
+
+    if call.beta is None:
+        return call.scale * q, k, v, repeat(call.g.double(), "h -> t h 1", t=len(v)), None
+    g, beta = torch.atleast_3d(call.g[tokens].double()), call.beta[tokens].double()
+    if call.gate is not None:
+        g, beta = activate_decay(g, call.gate), activate_beta(beta, call.gate)
+    return call.scale * q, k, v, g, beta

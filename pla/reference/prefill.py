@@ -6,13 +6,12 @@ from contextvars import ContextVar
 from itertools import pairwise
 
 import torch
-from einops import repeat
 from torch import Tensor
 
 from pla._contract import PrefillCall, Rows
 from pla._options import CHECKPOINT_INTERVAL
 from pla.reference import chunked, recurrence
-from pla.reference.gates import activate_beta, activate_decay, normalize
+from pla.reference.gates import scan_operands
 
 _scan = ContextVar("scan", default=chunked.scan)
 
@@ -44,27 +43,14 @@ def prefill(call: PrefillCall) -> None:
         saves = _checkpoint_entries(call, n, length)
         for start, stop in pairwise(sorted({0, *saves, length})):
             span = slice(begin + start, begin + stop)
-            out[span], state = _scan.get()(*_operands(call, span), state)
+            out[span], state = _scan.get()(
+                *scan_operands(call, (call.q[span], call.k[span], call.v[span]), span), state
+            )
             for entry in saves.get(stop, ()):
                 _store(call.checkpoint, (n, entry), state)
         _store(call.final, n, state)
 
     call.out.copy_(out)
-
-
-def _operands(call: PrefillCall, span: slice) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """q, k, v, g and beta of these tokens as the scans take them: float64, activated, one per value head."""
-    q, k, v = (x[span].double() for x in (call.q, call.k, call.v))
-    if call.normalize_qk:
-        q, k = normalize(q), normalize(k)
-    q, k = (repeat(x, "t h k -> t (h group) k", group=v.shape[1] // x.shape[1]) for x in (q, k))
-
-    if call.beta is None:
-        return call.scale * q, k, v, repeat(call.g.double(), "h -> t h 1", t=len(v)), None
-    g, beta = torch.atleast_3d(call.g[span].double()), call.beta[span].double()
-    if call.gate is not None:
-        g, beta = activate_decay(g, call.gate), activate_beta(beta, call.gate)
-    return call.scale * q, k, v, g, beta
 
 
 def _checkpoint_entries(call: PrefillCall, n: int, length: int) -> dict[int, list[int]]:

@@ -71,10 +71,10 @@ def load(call: PrefillCall) -> None:
     LAUNCHERS[call.q.dtype].load()
 
 
-def prefill(call: PrefillCall) -> None:
+def run(call: PrefillCall) -> None:
     if not _has_aligned_rows(call.out):
         aligned = call.out.new_empty(call.out.shape)
-        prefill(replace(call, out=aligned))
+        run(replace(call, out=aligned))
         call.out.copy_(aligned)
         return
 

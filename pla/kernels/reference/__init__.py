@@ -1,20 +1,34 @@
 """`pla.reference` as a back end. It serves every call on every device, and reads offsets and slots on the host."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from pla._contract import PrefillCall
+from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
+from pla.reference.conv import conv_prefill
+from pla.reference.decode import decode, flush
 from pla.reference.prefill import prefill
 
-__all__ = ["declines", "load", "prefill", "require"]
+_RUNNERS: dict[type, Callable[[Any], None]] = {
+    PrefillCall: prefill,
+    DecodeCall: decode,
+    FlushCall: flush,
+    ConvCall: conv_prefill,
+}
 
 
 def require(device: torch.device) -> None:
     return None
 
 
-def load(call: PrefillCall) -> None:
+def declines(call: Call) -> str | None:
     return None
 
 
-def declines(call: PrefillCall) -> str | None:
+def load(call: Call) -> None:
     return None
+
+
+def run(call: Call) -> None:
+    _RUNNERS[type(call)](call)

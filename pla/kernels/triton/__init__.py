@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from pla._contract import PrefillCall
+from pla._contract import Call
 from pla.kernels.dtypes import float64_refusal
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError
 
@@ -31,15 +31,15 @@ def _is_interpreted() -> bool | None:
     return INTERPRETED
 
 
-def declines(call: PrefillCall) -> str | None:
+def declines(call: Call) -> str | None:
     return float64_refusal(call)
 
 
-def load(call: PrefillCall) -> None:
+def load(call: Call) -> None:
     return None  # Triton compiles at launch
 
 
-def prefill(call: PrefillCall) -> None:
+def run(call: Call) -> None:
     from pla.kernels.triton.launch import launch_prefill
 
     launch_prefill(call)

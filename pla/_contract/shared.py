@@ -1,14 +1,13 @@
-"""The one contract check behind every back end, and the checked call that it hands them."""
+"""The parts of the contract that several operators have."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pla._checks import FLOAT_DTYPES, INDEX_DTYPES, Shape, check_flag, check_number, check_tensor, check_writable
-from pla._options import Checkpoints, Gate
+from pla._checks import FLOAT_DTYPES, INDEX_DTYPES, Shape, check_number, check_tensor, check_writable
+from pla._options import Gate
 
 Rule = Literal["gdn", "kda", "lightning"]
 
@@ -27,86 +26,7 @@ class Rows(NamedTuple):
 NO_ROWS = Rows(None, None, 0, 0)
 
 
-@dataclass(slots=True)
-class PrefillCall:
-    """A prefill call that passed the contract, with its defaults resolved."""
-
-    rule: Rule
-    q: Tensor  # [T, H, K]
-    k: Tensor  # [T, H, K]
-    v: Tensor  # [T, HV, V]
-    g: Tensor  # [T, HV], [T, HV, K] or [HV], by rule
-    beta: Tensor | None  # [T, HV]; None for Lightning
-    out: Tensor  # [T, HV, V]
-    sequences: int
-    cu_seqlens: Tensor | None  # [N + 1]
-    has_initial_state: Tensor | None  # [N]
-    initial: Rows  # a sequence out of range here is padding, even without a pool
-    final: Rows
-    checkpoint: Rows  # slots are [N, C]
-    checkpoint_positions: Tensor | None  # [N, C]
-    gate: Gate | None
-    normalize_qk: bool
-    scale: float
-
-
-def check_prefill(
-    rule: Rule,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor | None,
-    state: Tensor | None,
-    *,
-    cu_seqlens: Tensor | None,
-    slots: Tensor | None,
-    has_initial_state: Tensor | None,
-    final_state: Tensor | None,
-    final_slots: Tensor | None,
-    checkpoints: Checkpoints | None,
-    gate: Gate | None,
-    normalize_qk: bool,
-    scale: float | None,
-    out: Tensor | None,
-    slot_zero_is_padding: bool,
-) -> PrefillCall:
-    """Raises `TypeError` or `ValueError` for a bad call; allocates `out` if there is none."""
-    tokens, value_heads, value_dim, key_dim = _check_activations(q, k, v)
-    device = q.device
-    _check_gates(rule, g, beta, gate, tokens, value_heads, key_dim, device)
-    check_flag("normalize_qk", normalize_qk)
-    check_flag("slot_zero_is_padding", slot_zero_is_padding)
-    scale = key_dim**-0.5 if scale is None else check_number("scale", scale, "a finite number")
-
-    sequences = 1
-    if cu_seqlens is not None:
-        sequences = check_tensor("cu_seqlens", cu_seqlens, ("N + 1",), INDEX_DTYPES, device).shape[0] - 1
-        if sequences < 0:
-            raise ValueError("cu_seqlens: expected at least one offset, got an empty tensor")
-    if has_initial_state is not None:
-        check_tensor("has_initial_state", has_initial_state, (sequences,), (torch.bool,), device)
-
-    pool_shape = ("slots", value_heads, value_dim, key_dim)
-    initial, final = _check_pools(
-        state, slots, final_state, final_slots, slot_zero_is_padding, sequences, pool_shape, device
-    )
-    checkpoint, positions = NO_ROWS, None
-    if checkpoints is not None:
-        checkpoint = _check_checkpoints(checkpoints, initial, final, sequences, pool_shape, device)
-        positions = checkpoints.positions
-
-    if out is None:
-        out = torch.empty((tokens, value_heads, value_dim), dtype=v.dtype, device=device)
-    else:
-        check_writable("out", check_tensor("out", out, (tokens, value_heads, value_dim), (v.dtype,), device))
-    return PrefillCall(
-        rule, q, k, v, g, beta, out, sequences, cu_seqlens, has_initial_state,
-        initial, final, checkpoint, positions, gate, normalize_qk, scale,
-    )  # fmt: skip
-
-
-def _check_activations(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int]:
+def check_activations(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int]:
     tokens, heads, key_dim = check_tensor("q", q, ("T", "H", "K"), FLOAT_DTYPES, None).shape
     check_tensor("k", k, (tokens, heads, key_dim), (q.dtype,), q.device)
     _, value_heads, value_dim = check_tensor("v", v, (tokens, "HV", "V"), (q.dtype,), q.device).shape
@@ -121,7 +41,7 @@ def _check_activations(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, 
     return tokens, value_heads, value_dim, key_dim
 
 
-def _check_gates(
+def check_gates(
     rule: Rule,
     g: Tensor,
     beta: Tensor | None,
@@ -150,7 +70,7 @@ def _check_gates(
     check_number("gate.beta_scale", gate.beta_scale, "a number in [0, 2]", lambda x: 0 <= x <= 2)
 
 
-def _check_pools(
+def check_pools(
     state: Tensor | None,
     slots: Tensor | None,
     final_state: Tensor | None,
@@ -180,7 +100,7 @@ def _check_pools(
     if written is None:
         return initial, NO_ROWS
     if final_slots is not None:
-        return initial, Rows(written, final_slots, _first_row(written, initial), written.shape[0])
+        return initial, Rows(written, final_slots, first_row(written, initial), written.shape[0])
     if slots is not None and written.shape[0] < initial.stop:
         raise ValueError(
             f"final_state: expected the {initial.stop} rows of state, since slots indexes both, "
@@ -189,20 +109,30 @@ def _check_pools(
     return initial, Rows(written, slots, initial.first, written.shape[0])
 
 
-def _check_checkpoints(
-    checkpoints: Checkpoints, initial: Rows, final: Rows, sequences: int, pool_shape: Shape, device: torch.device
-) -> Rows:
-    if not isinstance(checkpoints, Checkpoints):
-        raise TypeError(f"checkpoints: expected a Checkpoints, got {type(checkpoints).__name__}")
-    pool = check_tensor("checkpoints.pool", checkpoints.pool, pool_shape, FLOAT_DTYPES, device)
-    check_writable("checkpoints.pool", pool)
-    positions = check_tensor("checkpoints.positions", checkpoints.positions, (sequences, "C"), INDEX_DTYPES, device)
-    slots = check_tensor("checkpoints.slots", checkpoints.slots, tuple(positions.shape), INDEX_DTYPES, device)
-    return Rows(pool, slots, max(_first_row(pool, initial), _first_row(pool, final)), pool.shape[0])
-
-
-def _first_row(pool: Tensor, other: Rows) -> int:
+def first_row(pool: Tensor, other: Rows) -> int:
     """Row 0 is reserved only in the pool that `slots` indexes: a side buffer has no null row."""
     if other.first and other.pool is not None and pool.data_ptr() == other.pool.data_ptr():
         return other.first
     return 0
+
+
+def check_sequences(cu_seqlens: Tensor | None, has_initial_state: Tensor | None, device: torch.device) -> int:
+    sequences = 1
+    if cu_seqlens is not None:
+        sequences = check_tensor("cu_seqlens", cu_seqlens, ("N + 1",), INDEX_DTYPES, device).shape[0] - 1
+        if sequences < 0:
+            raise ValueError("cu_seqlens: expected at least one offset, got an empty tensor")
+    if has_initial_state is not None:
+        check_tensor("has_initial_state", has_initial_state, (sequences,), (torch.bool,), device)
+    return sequences
+
+
+def check_scale(scale: float | None, key_dim: int) -> float:
+    return float(key_dim**-0.5) if scale is None else check_number("scale", scale, "a finite number")
+
+
+def check_out(out: Tensor | None, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if out is None:
+        return like.new_empty(shape)
+    check_writable("out", check_tensor("out", out, shape, (like.dtype,), like.device))
+    return out

@@ -1,0 +1,27 @@
+"""The one contract check behind every back end, and the checked calls that it hands them.
+
+Each `check_*` raises `TypeError` or `ValueError` for a bad call, and allocates `out` if there is none.
+"""
+
+from pla._contract.conv import ConvCall, check_conv_prefill
+from pla._contract.decode import DecodeCall, FlushCall, check_decode, check_flush, check_layer_step
+from pla._contract.prefill import PrefillCall, check_prefill
+from pla._contract.shared import NO_ROWS, Rows, Rule
+
+Call = PrefillCall | DecodeCall | FlushCall | ConvCall
+
+__all__ = [
+    "NO_ROWS",
+    "Call",
+    "ConvCall",
+    "DecodeCall",
+    "FlushCall",
+    "PrefillCall",
+    "Rows",
+    "Rule",
+    "check_conv_prefill",
+    "check_decode",
+    "check_flush",
+    "check_layer_step",
+    "check_prefill",
+]
