@@ -1,0 +1,58 @@
+"""The ways to launch the decode kernel. They differ in speed alone: every one gives the same bits."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+HEAD_TILES = 4  # of 32 state rows
+MAX_CLUSTER = 8
+
+
+class DecodeShape(NamedTuple):
+    """All that the choice of a configuration depends on, besides the device."""
+
+    layer: bool  # the fused layer step, rather than plain decode
+    ring: bool
+    state_dtype: torch.dtype
+    keys_last: bool
+    group: int  # HV / H for the layer step; 1 for plain decode, whose heads share nothing
+    heads: int  # N * HV
+
+
+class DecodeConfig(NamedTuple):
+    warpgroups: int  # in a block
+    depth: int  # tiles that each warpgroup loads at once
+    streaming: bool = False  # the state is first in line to leave L2
+    serial_heads: bool = False  # a layer step's block takes a group's heads in turn, instead of joining a cluster
+
+    @property
+    def blocks_per_head(self) -> int:
+        return HEAD_TILES // (self.warpgroups * self.depth)
+
+
+# The (warpgroups, depth) that `csrc/decode/kernel.cu` has.
+BLOCK_SHAPES = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1))
+
+
+@cache
+def candidates(shape: DecodeShape) -> tuple[DecodeConfig, ...]:
+    """Every configuration that can serve this shape. They do not depend on `shape.heads`."""
+    configs = (
+        DecodeConfig(warpgroups, depth, streaming, serial_heads)
+        for warpgroups, depth in BLOCK_SHAPES
+        for streaming in (False, True)
+        for serial_heads in (False, True)[: min(shape.group, 2)]
+    )
+    return tuple(config for config in configs if config.blocks_per_head == 1 or _may_split_heads(shape, config))
+
+
+def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:
+    """A head's fill count has one owner, and the blocks that share a convolution state form one cluster."""
+    return not shape.ring and not config.serial_heads and shape.group * config.blocks_per_head <= MAX_CLUSTER
+
+
+def heuristic(shape: DecodeShape, multiprocessors: int) -> DecodeConfig:
+    """For a device with no tuned table: small blocks while they help to occupy it."""
+    wanted = DecodeConfig(1, 1) if shape.heads <= multiprocessors else DecodeConfig(1, 2)
+    return wanted if wanted in candidates(shape) else DecodeConfig(4, 1)
