@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from pla.kernels.cuda import abi, build, prefill_launch
+from pla.kernels.cuda import FAMILIES, abi, build
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.errors import MissingCompilerError
 
-LIBRARIES = [launcher.library for launcher in prefill_launch.LAUNCHERS.values()]
-STRUCTS = [("prefill/arguments.h", "pla::PrefillArguments", prefill_launch.ARGUMENTS)]
+LIBRARIES = [launcher.library for family in FAMILIES.values() for launcher in family.LAUNCHERS.values()]
+STRUCTS = [
+    (f"{name}/arguments.h", f"pla::{name.title()}Arguments", family.ARGUMENTS) for name, family in FAMILIES.items()
+]
 TINY = Library("tiny", "tiny.cu", ("ANSWER=1",))
 
 

@@ -1,20 +1,34 @@
 // Single values whose dtype is known only at run time. Fetching and decoding are separate steps, so that
-// several fetches are in flight before the first one is waited for.
+// several fetches are in flight before the first one is waited for. None uses the read-only path, whose loads
+// the compiler may move above a dependent launch's wait.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "common/arguments.h"
+#include "ptx/memory.cuh"
 
 namespace pla {
 
 __host__ __device__ constexpr int float_bytes(DType dtype) { return dtype == kFloat32 ? 4 : 2; }
 
+template <typename... Indices>
+__device__ __forceinline__ int64_t offset_of(const View<sizeof...(Indices)>& view, Indices... indices) {
+  int axis = 0;
+  int64_t offset = 0;
+  ((offset += static_cast<uint32_t>(indices) * view.stride[axis++]), ...);
+  return offset;
+}
+
+template <int kRank>
+__device__ __forceinline__ void* float_address(const View<kRank>& view, int64_t offset) {
+  return static_cast<char*>(view.data) + (offset << (view.dtype == kFloat32 ? 2 : 1));
+}
+
 template <int kRank>
 __device__ __forceinline__ uint32_t fetch_float(const View<kRank>& view, int64_t offset) {
-  if (view.dtype == kFloat32) return __ldg(static_cast<const uint32_t*>(view.data) + offset);
-  return __ldg(static_cast<const uint16_t*>(view.data) + offset);
+  return ptx::load_word_or_half(float_address(view, offset), view.dtype == kFloat32);
 }
 
 __device__ __forceinline__ float decode_float(uint32_t bits, DType dtype) {
@@ -23,11 +37,18 @@ __device__ __forceinline__ float decode_float(uint32_t bits, DType dtype) {
 }
 
 template <int kRank>
+__device__ __forceinline__ void store_float(const View<kRank>& view, int64_t offset, float x) {
+  const uint16_t rounded = view.dtype == kFloat16 ? __half_as_ushort(x) : __bfloat16_as_ushort(x);
+  void* address = float_address(view, offset);
+  if (view.dtype == kFloat32) *static_cast<float*>(address) = x;
+  else *static_cast<uint16_t*>(address) = rounded;
+}
+
+template <int kRank>
 __device__ __forceinline__ int2 fetch_index(const View<kRank>& view, int64_t offset, int if_absent) {
-  int2 words = {if_absent, 0};
-  if (view.data && view.dtype == kInt64) words = __ldg(static_cast<const int2*>(view.data) + offset);
-  if (view.data && view.dtype == kInt32) words.x = __ldg(static_cast<const int*>(view.data) + offset);
-  return words;
+  if (!view.data) return {if_absent, 0};
+  const bool is_long = view.dtype == kInt64;
+  return ptx::load_long_or_word(static_cast<const char*>(view.data) + (offset << (is_long ? 3 : 2)), is_long);
 }
 
 // Indices that do not fit in [0, INT_MAX] become -1 or INT_MAX, so they stay out of every range.
@@ -39,7 +60,7 @@ __device__ __forceinline__ int decode_index(int2 words, DType dtype) {
 constexpr int kNoRow = -1;
 
 __device__ __forceinline__ int2 fetch_row(const Rows& rows, int sequence, int entry = 0) {
-  return fetch_index(rows.slots, sequence * rows.slots.stride[0] + entry * rows.slots.stride[1], sequence);
+  return fetch_index(rows.slots, offset_of(rows.slots, sequence, entry), sequence);
 }
 
 __device__ __forceinline__ int decode_row(int2 words, const Rows& rows) {

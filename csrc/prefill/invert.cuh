@@ -14,7 +14,7 @@ namespace pla::prefill {
 
 // Half a warp for each tile, one lane for each row.
 __device__ __forceinline__ void invert_diagonal_tile(Triangles& triangles, int tile) {
-  const int row = ptx::unhoistable(lane_index()) % kTile;
+  const int row = ptx::opaque(lane_index()) % kTile;
   float x[kTile];
 #pragma unroll
   for (int j = 0; j < kTile; ++j) x[j] = j == row;

@@ -135,7 +135,7 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     shared.loaded[turn.stage()].arrive_as_warp();
 
     if (turn.count >= kStages - kValueStages) request_values(params, shared, {turn.count - (kStages - kValueStages)});
-    if (chunk.flags & Chunk::kFirst && chunk.initial_row != kNoRow) {
+    if (chunk.flags & Chunk::kFirst && chunk.initial_row != kNoRow && ptx::elect_one()) {
       prefetch_state(params.call.initial.pool, chunk.initial_row, chunk.head);
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/gates.cuh"
+#include "common/pool.cuh"
 #include "common/tiles.cuh"
 #include "prefill/arguments.h"
 #include "ptx/tma.cuh"
@@ -9,8 +10,7 @@
 
 namespace pla::prefill {
 
-constexpr int kChunk = 64;     // tokens
-constexpr int kHeadDim = 128;  // K and V
+constexpr int kChunk = 64;  // tokens
 constexpr int kTile = 16;
 constexpr int kPanel = 64;  // 16-bit channels in a swizzled row of 128 bytes
 constexpr int kRowBytes = 2 * kPanel;

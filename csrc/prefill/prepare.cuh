@@ -11,7 +11,7 @@ namespace pla::prefill {
 // Nothing is rounded, so a repeated key stays one direction. Returns what to multiply row tile_row(2 * lane) by.
 template <typename Element>
 __device__ __forceinline__ float rescale_rows(Panel& first_panel, int warp, bool normalize) {
-  const uint32_t lane = ptx::unhoistable(lane_index());
+  const uint32_t lane = ptx::opaque(lane_index());
   const uint32_t base = ptx::shared_address(&first_panel);
   const auto address = [&](int tile) {
     return base + tile / 4 * KeysAndQueries::kPanelStride +
@@ -73,7 +73,7 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
 // Writes P and -A from the products K K^T and K Q^T. These are transposed: a row is the earlier token.
 __device__ __forceinline__ void publish_scores(const float (&products)[64], Coefficients& coefficients,
                                                Triangles& triangles, int warp) {
-  const uint32_t lane = ptx::unhoistable(lane_index());
+  const uint32_t lane = ptx::opaque(lane_index());
   const float earlier[2] = {coefficients.log_decay[warp * kTile + tile_row(0, lane)],
                             coefficients.log_decay[warp * kTile + tile_row(2, lane)]};
   const uint32_t column = triangles.fragment_address<true>(lane) + Triangles::tile_offset(0, warp);

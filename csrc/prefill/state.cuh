@@ -1,7 +1,7 @@
 // A warp's 16 rows of the state: in registers, in the pool, and the scale between the two.
 #pragma once
 
-#include "common/scalars.cuh"
+#include "common/pool.cuh"
 #include "prefill/pipeline.cuh"
 
 namespace pla::prefill {
@@ -102,14 +102,6 @@ __device__ __forceinline__ void store_state(const State& state, const View<4>& p
   if (pool.dtype == kFloat32) store_as<float>(state, pool, row, head, first_channel);
   else if (pool.dtype == kBFloat16) store_as<nv_bfloat16>(state, pool, row, head, first_channel);
   else store_as<half>(state, pool, row, head, first_channel);
-}
-
-// Called by a whole warp.
-__device__ __forceinline__ void prefetch_state(const View<4>& pool, int row, int head) {
-  const int bytes = float_bytes(pool.dtype);
-  const int64_t line_stride = pool.stride[3] == 1 ? pool.stride[2] : pool.stride[3];
-  const char* first = static_cast<const char*>(pool.data) + (row * pool.stride[0] + head * pool.stride[1]) * bytes;
-  if (line_stride == kHeadDim && lane_index() == 0) ptx::prefetch_l2(first, kHeadDim * kHeadDim * bytes);
 }
 
 }  // namespace pla::prefill

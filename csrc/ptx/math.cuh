@@ -10,9 +10,15 @@ __device__ __forceinline__ float exp2(float x) {
   return y;
 }
 
-// Hides where a value came from, so that what is derived from it is not hoisted out of a loop into scarce registers.
-__device__ __forceinline__ unsigned unhoistable(unsigned x) {
+// Hides where a value came from, so that what is derived from it is neither hoisted out of a loop into scarce
+// registers nor multiplied out again.
+__device__ __forceinline__ unsigned opaque(unsigned x) {
   asm volatile("" : "+r"(x));
+  return x;
+}
+
+__device__ __forceinline__ char* opaque(char* x) {
+  asm volatile("" : "+l"(x));
   return x;
 }
 

@@ -35,9 +35,4 @@ __device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, int4 at)
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// The address and the size are multiples of 16 bytes.
-__device__ __forceinline__ void prefetch_l2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 }  // namespace pla::ptx

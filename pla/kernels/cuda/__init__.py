@@ -1,16 +1,17 @@
 """The Hopper back end: CUDA C++ from `csrc/`, built on first use."""
 
-from typing import Any
+from types import ModuleType
 
 import torch
 
-from pla._contract import Call, PrefillCall
-from pla.kernels.cuda import prefill_launch
+from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
+from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch
 from pla.kernels.devices import describe
 from pla.kernels.errors import BackendUnavailableError
 
-# Each module has `declines`, `load` and `run` for its kind of call.
-_FAMILIES: dict[type, Any] = {PrefillCall: prefill_launch}
+# Each module has `LAUNCHERS`, and `declines`, `load` and `run` for its kinds of call.
+FAMILIES: dict[str, ModuleType] = {"prefill": prefill_launch, "decode": decode_launch, "conv": conv_launch}
+_BY_CALL = {PrefillCall: prefill_launch, DecodeCall: decode_launch, FlushCall: decode_launch, ConvCall: conv_launch}
 
 
 def require(device: torch.device) -> None:
@@ -21,13 +22,13 @@ def require(device: torch.device) -> None:
 
 
 def declines(call: Call) -> str | None:
-    reason: str | None = _FAMILIES[type(call)].declines(call)
+    reason: str | None = _BY_CALL[type(call)].declines(call)
     return reason
 
 
 def load(call: Call) -> None:
-    _FAMILIES[type(call)].load(call)
+    _BY_CALL[type(call)].load(call)
 
 
 def run(call: Call) -> None:
-    _FAMILIES[type(call)].run(call)
+    _BY_CALL[type(call)].run(call)

@@ -34,7 +34,7 @@ def view_layout(rank: int) -> Layout:
 ROWS = layout(pool=view_layout(4), slots=view_layout(2), first="q", stop="q")
 GATE = layout(
     a_log=view_layout(1),
-    dt_bias=view_layout(1),
+    dt_bias=view_layout(2),
     kind="q",
     lower_bound="d",
     softplus_beta="d",
@@ -56,10 +56,10 @@ def rows(source: Rows) -> Values:
 
 def gate(source: Gate | None) -> Values:
     if source is None:
-        return (*view(None, 1), *view(None, 1), ACTIVATED, 0.0, 0.0, 0.0, 0.0)
+        return (*view(None, 1), *view(None, 2), ACTIVATED, 0.0, 0.0, 0.0, 0.0)
     return (
         *view(source.A_log, 1),
-        *view(source.dt_bias, 1),
+        *view(source.dt_bias, 2),
         SOFTPLUS if source.lower_bound is None else BOUNDED,
         source.lower_bound or 0.0,
         source.softplus_beta,

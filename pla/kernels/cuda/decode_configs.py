@@ -22,7 +22,7 @@ class DecodeShape(NamedTuple):
 
 class DecodeConfig(NamedTuple):
     warpgroups: int  # in a block
-    depth: int  # tiles that each warpgroup loads at once
+    depth: int  # tiles that each warpgroup takes in turn
     streaming: bool = False  # the state is first in line to leave L2
     serial_heads: bool = False  # a layer step's block takes a group's heads in turn, instead of joining a cluster
 
@@ -32,7 +32,7 @@ class DecodeConfig(NamedTuple):
 
 
 # The (warpgroups, depth) that `csrc/decode/kernel.cu` has.
-BLOCK_SHAPES = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1))
+BLOCK_SHAPES = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1))
 
 
 @cache
@@ -55,4 +55,4 @@ def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:
 def heuristic(shape: DecodeShape, multiprocessors: int) -> DecodeConfig:
     """For a device with no tuned table: small blocks while they help to occupy it."""
     wanted = DecodeConfig(1, 1) if shape.heads <= multiprocessors else DecodeConfig(1, 2)
-    return wanted if wanted in candidates(shape) else DecodeConfig(4, 1)
+    return wanted if wanted in candidates(shape) else DecodeConfig(2, 2)

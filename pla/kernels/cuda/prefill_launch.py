@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from pla._contract import PrefillCall
 from pla.kernels.cuda import abi
+from pla.kernels.cuda.alignment import has_aligned_rows, is_aligned_pool, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.devices import describe
@@ -38,33 +38,13 @@ def declines(call: PrefillCall) -> str | None:
     if call.q.shape[2] != HEAD_DIM or call.v.shape[2] != HEAD_DIM:
         return f"it takes K = V = {HEAD_DIM}, got K = {call.q.shape[2]} and V = {call.v.shape[2]}"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
-        if not _has_aligned_rows(tensor):
-            return _misaligned(name, tensor)
+        if not has_aligned_rows(tensor):
+            return misaligned(name, tensor)
     pools = (("state", call.initial.pool), ("final_state", call.final.pool), ("checkpoints.pool", call.checkpoint.pool))
     for name, pool in pools:
-        if pool is not None and not _has_aligned_rows(pool) and not _has_aligned_rows(pool.mT):
-            return _misaligned(name, pool)
+        if pool is not None and not is_aligned_pool(pool):
+            return misaligned(name, pool)
     return float64_refusal(call)
-
-
-def _has_aligned_rows(tensor: Tensor) -> bool:
-    """True if the last axis is contiguous and every row starts on a 16-byte boundary."""
-    if tensor.data_ptr() % 16:
-        return False
-    if tensor.is_contiguous():
-        return True
-    *strides, inner = tensor.stride()
-    step = 16 // tensor.element_size()
-    return inner == 1 and all(
-        stride % step == 0 or size < 2 for stride, size in zip(strides, tensor.shape, strict=False)
-    )
-
-
-def _misaligned(name: str, tensor: Tensor) -> str:
-    return (
-        f"it takes {name} with a contiguous inner axis and 16-byte aligned rows, "
-        f"got strides {list(tensor.stride())} and an address that is {tensor.data_ptr() % 16} past a multiple of 16"
-    )
 
 
 def load(call: PrefillCall) -> None:
@@ -72,7 +52,7 @@ def load(call: PrefillCall) -> None:
 
 
 def run(call: PrefillCall) -> None:
-    if not _has_aligned_rows(call.out):
+    if not has_aligned_rows(call.out):
         aligned = call.out.new_empty(call.out.shape)
         run(replace(call, out=aligned))
         call.out.copy_(aligned)

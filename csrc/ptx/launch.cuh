@@ -1,0 +1,37 @@
+// Dependent launch, and blocks that work as a cluster.
+#pragma once
+
+#include "ptx/sync.cuh"
+
+namespace pla::ptx {
+
+// Lets the stream's next kernel start, if it was launched as a dependent. It still waits for this one to finish.
+__device__ __forceinline__ void release_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Waits until the stream's earlier kernels have finished and their writes are visible.
+__device__ __forceinline__ void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Orders no memory access, so it does not wait for loads and stores in flight.
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Makes an initialised barrier visible to the cluster, once it has passed a cluster barrier.
+__device__ __forceinline__ void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+__device__ __forceinline__ uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Stores into block `rank`'s copy of `slot`, and counts the bytes on its copy of `barrier`.
+__device__ __forceinline__ void send(uint32_t rank, float& slot, float value, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [barrier]; }"
+      :
+      : "r"(shared_address(&slot)), "r"(__float_as_uint(value)), "r"(shared_address(&barrier)), "r"(rank)
+      : "memory");
+}
+
+}  // namespace pla::ptx
