@@ -83,7 +83,7 @@ class Parameters:
 def _plain_type(annotation: Any) -> type:
     """`Tensor` for `Tensor | None`, and `str` for a choice of strings."""
     if get_origin(annotation) is Literal:
-        return type(get_args(annotation)[0])
+        return str
     kind: type
     (kind,) = [option for option in get_args(annotation) if option is not NoneType] or [annotation]
     return kind

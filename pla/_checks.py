@@ -27,12 +27,16 @@ def check_tensor(
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, like the first argument, got one on {value.device}")
-    if value.requires_grad and torch.is_grad_enabled():
+    refuse_gradient(name, value)
+    return value
+
+
+def refuse_gradient(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name}: expected a tensor that needs no gradient, got one with requires_grad=True. "
             "These operators are for inference: call them under torch.no_grad() or torch.inference_mode()"
         )
-    return value
 
 
 def _fits(actual: torch.Size, expected: Shape) -> bool:

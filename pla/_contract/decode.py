@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pla._checks import FLOAT_DTYPES, INDEX_DTYPES, check_flag, check_number, check_tensor, check_writable
 from pla._contract.conv import check_conv
+from pla._contract.memo import Verdict, recall, remember
 from pla._contract.shared import (
     HEAD_DIMS,
     Rows,
@@ -18,6 +19,7 @@ from pla._contract.shared import (
     check_out,
     check_pools,
     check_scale,
+    pool_rows,
 )
 from pla._options import MAX_RING_CAPACITY, Conv, Gate, GatedNorm, UpdateRing
 
@@ -68,6 +70,10 @@ class FlushCall:
     count: int  # of rows named: all of the pool's, without slots
 
     @property
+    def out(self) -> None:
+        return None
+
+    @property
     def device(self) -> torch.device:
         return self.state.device
 
@@ -92,37 +98,36 @@ def check_decode(
     ring: UpdateRing | None,
     pdl: bool | None,
 ) -> DecodeCall:
-    requests, value_heads, value_dim, key_dim = check_activations(q, k, v)
-    device = q.device
-    check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
-    _check_flags(normalize_qk, slot_zero_is_padding, pdl)
-    if state is None:
-        raise TypeError("state: expected a tensor, got NoneType")
-    pool_shape = ("slots", value_heads, value_dim, key_dim)
-    initial, final = check_pools(
-        state, slots, final_state, final_slots, slot_zero_is_padding, requests, pool_shape, device
-    )
-    if ring is not None:
-        if final_state is not None or final_slots is not None:
-            raise ValueError("ring: expected an update in place, got final_state or final_slots with it")
-        _check_ring(ring, state, rule)
-    scale = check_scale(scale, key_dim)
-    out = check_out(out, (requests, value_heads, value_dim), v)
+    settings = (rule, normalize_qk, scale, slot_zero_is_padding, pdl)
+    arguments = (settings, (q, k, v, g, beta, state, slots, final_state, final_slots, out), gate, ring, None, None)
+    if (verdict := recall(arguments)) is None:
+        requests, value_heads, value_dim, key_dim = check_activations(q, k, v)
+        device = q.device
+        check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
+        _check_flags(normalize_qk, slot_zero_is_padding, pdl)
+        if state is None:
+            raise TypeError("state: expected a tensor, got NoneType")
+        check_pools(
+            state, slots, final_state, final_slots, requests, ("slots", value_heads, value_dim, key_dim), device
+        )
+        if ring is not None:
+            if final_state is not None or final_slots is not None:
+                raise ValueError("ring: expected an update in place, got final_state or final_slots with it")
+            _check_ring(ring, state, rule)
+        verdict = Verdict(q.shape[1], len(state), (requests, value_heads, value_dim), check_scale(scale, key_dim))
+        if out is not None:
+            check_out(out, verdict.out_shape, v)
+        remember(arguments, verdict)
+
+    heads, rows, out_shape, scale = verdict
+    if final_state is None and final_slots is None:
+        initial = final = Rows(state, slots, 1 if slot_zero_is_padding else 0, rows)
+    else:
+        initial, final = pool_rows(state, slots, final_state, final_slots, slot_zero_is_padding)
+    if out is None:
+        out = v.new_empty(*out_shape)  # parsed faster than a tuple
     return DecodeCall(
-        rule,
-        Projections(q, k, v),
-        q.shape[1],
-        g,
-        beta,
-        out,
-        state,
-        initial,
-        final,
-        ring,
-        gate,
-        normalize_qk,
-        scale,
-        pdl,
+        rule, Projections(q, k, v), heads, g, beta, out, state, initial, final, ring, gate, normalize_qk, scale, pdl
     )
 
 
@@ -144,27 +149,37 @@ def check_layer_step(
     ring: UpdateRing | None,
     pdl: bool | None,
 ) -> DecodeCall:
-    requests, channels = check_tensor("x", x, ("N", "C"), FLOAT_DTYPES, None).shape
-    device = x.device
-    rows, value_heads, value_dim, key_dim = _check_state(state, device)
-    heads, rest = divmod(channels - value_heads * value_dim, 2 * key_dim)
-    if rest or heads < 1 or value_heads % heads:
-        raise ValueError(
-            f"x: expected 2 * H * {key_dim} + {value_heads} * {value_dim} channels (q, k, v) "
-            f"for an H that divides the state's {value_heads} heads, got {channels}"
-        )
-    check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
-    check_conv(conv, rows, channels, device)
-    _check_flags(normalize_qk, slot_zero_is_padding, pdl)
-    initial, final = check_pools(state, slots, None, None, slot_zero_is_padding, requests, state.shape, device)
-    if norm is not None:
-        _check_norm(norm, (requests, value_heads, value_dim), device)
-    if ring is not None:
-        _check_ring(ring, state, rule)
-    scale = check_scale(scale, key_dim)
-    out = check_out(out, (requests, value_heads, value_dim), x)
+    settings = (rule, normalize_qk, scale, slot_zero_is_padding, pdl)
+    arguments = (settings, (x, g, beta, state, slots, out), gate, ring, conv, norm)
+    if (verdict := recall(arguments)) is None:
+        requests, channels = check_tensor("x", x, ("N", "C"), FLOAT_DTYPES, None).shape
+        device = x.device
+        rows, value_heads, value_dim, key_dim = _check_state(state, device)
+        heads, rest = divmod(channels - value_heads * value_dim, 2 * key_dim)
+        if rest or heads < 1 or value_heads % heads:
+            raise ValueError(
+                f"x: expected 2 * H * {key_dim} + {value_heads} * {value_dim} channels (q, k, v) "
+                f"for an H that divides the state's {value_heads} heads, got {channels}"
+            )
+        check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
+        check_conv(conv, rows, channels, device)
+        _check_flags(normalize_qk, slot_zero_is_padding, pdl)
+        check_pools(state, slots, None, None, requests, state.shape, device)
+        if norm is not None:
+            _check_norm(norm, (requests, value_heads, value_dim), device)
+        if ring is not None:
+            _check_ring(ring, state, rule)
+        verdict = Verdict(heads, rows, (requests, value_heads, value_dim), check_scale(scale, key_dim))
+        if out is not None:
+            check_out(out, verdict.out_shape, x)
+        remember(arguments, verdict)
+
+    heads, rows, out_shape, scale = verdict
+    pool = Rows(state, slots, 1 if slot_zero_is_padding else 0, rows)
+    if out is None:
+        out = x.new_empty(*out_shape)
     return DecodeCall(
-        rule, Layer(x, conv, norm), heads, g, beta, out, state, initial, final, ring, gate, normalize_qk, scale, pdl
+        rule, Layer(x, conv, norm), heads, g, beta, out, state, pool, pool, ring, gate, normalize_qk, scale, pdl
     )
 
 

@@ -17,6 +17,7 @@ from pla._contract.shared import (
     check_scale,
     check_sequences,
     first_row,
+    pool_rows,
 )
 from pla._options import Checkpoints, Gate
 
@@ -78,9 +79,8 @@ def check_prefill(
 
     sequences = check_sequences(cu_seqlens, has_initial_state, device)
     pool_shape = ("slots", value_heads, value_dim, key_dim)
-    initial, final = check_pools(
-        state, slots, final_state, final_slots, slot_zero_is_padding, sequences, pool_shape, device
-    )
+    check_pools(state, slots, final_state, final_slots, sequences, pool_shape, device)
+    initial, final = pool_rows(state, slots, final_state, final_slots, slot_zero_is_padding)
     checkpoint, positions = NO_ROWS, None
     if checkpoints is not None:
         checkpoint = _check_checkpoints(checkpoints, initial, final, sequences, pool_shape, device)

@@ -75,11 +75,10 @@ def check_pools(
     slots: Tensor | None,
     final_state: Tensor | None,
     final_slots: Tensor | None,
-    slot_zero_is_padding: bool,
     sequences: int,
     pool_shape: Shape,
     device: torch.device,
-) -> tuple[Rows, Rows]:
+) -> None:
     for name, pool in (("state", state), ("final_state", final_state)):
         if pool is not None:
             rows = check_tensor(name, pool, pool_shape, FLOAT_DTYPES, device).shape[0]
@@ -94,18 +93,29 @@ def check_pools(
         check_writable("state" if final_state is None else "final_state", written)
     elif final_slots is not None:
         raise ValueError("final_slots: expected a pool to write to, got neither state nor final_state")
+    slots_index_both = slots is not None and final_slots is None
+    if slots_index_both and state is not None and final_state is not None and len(final_state) < len(state):
+        raise ValueError(
+            f"final_state: expected the {len(state)} rows of state, since slots indexes both, "
+            f"got {len(final_state)} rows. Pass final_slots to index it separately"
+        )
 
+
+def pool_rows(
+    state: Tensor | None,
+    slots: Tensor | None,
+    final_state: Tensor | None,
+    final_slots: Tensor | None,
+    slot_zero_is_padding: bool,
+) -> tuple[Rows, Rows]:
+    """Where the starting and the final states live."""
+    written = state if final_state is None else final_state
     indexed = final_state if state is None and final_slots is None else state
     initial = Rows(state, slots, int(slot_zero_is_padding), 2**31 - 1 if indexed is None else indexed.shape[0])
     if written is None:
         return initial, NO_ROWS
     if final_slots is not None:
         return initial, Rows(written, final_slots, first_row(written, initial), written.shape[0])
-    if slots is not None and written.shape[0] < initial.stop:
-        raise ValueError(
-            f"final_state: expected the {initial.stop} rows of state, since slots indexes both, "
-            f"got {written.shape[0]} rows. Pass final_slots to index it separately"
-        )
     return initial, Rows(written, slots, initial.first, written.shape[0])
 
 
@@ -133,6 +143,6 @@ def check_scale(scale: float | None, key_dim: int) -> float:
 
 def check_out(out: Tensor | None, shape: tuple[int, ...], like: Tensor) -> Tensor:
     if out is None:
-        return like.new_empty(shape)
+        return like.new_empty(*shape)
     check_writable("out", check_tensor("out", out, shape, (like.dtype,), like.device))
     return out

@@ -1,6 +1,5 @@
 """Chooses the back end of a call."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Protocol
 import torch
 
 from pla._contract import Call
+from pla._environment import backend_name
 from pla.kernels import cuda, reference, triton
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError, UnsupportedCallError
 
@@ -46,7 +46,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def choose_backend(call: Call) -> Backend:
     device = call.device
-    forced = _forced.get() or os.environ.get("PLA_BACKEND")
+    forced = _forced.get() or backend_name()
     if forced:
         backend = BACKENDS[_check_name("PLA_BACKEND", forced)]
         backend.require(device)
@@ -64,7 +64,7 @@ def choose_backend(call: Call) -> Backend:
         except MissingCompilerError as error:
             if name not in _warned:
                 _warned.add(name)
-                warnings.warn(f"falling back to a slower back end: {error}", RuntimeWarning, stacklevel=3)
+                warnings.warn(f"falling back to a slower back end: {error}", RuntimeWarning, stacklevel=4)
         except BackendUnavailableError:
             pass
         else:

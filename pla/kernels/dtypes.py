@@ -35,6 +35,8 @@ def float64_refusal(call: Call) -> str | None:
 
 def without_float64_gates(holder: T) -> T:
     """The same call with any float64 gate or weight rounded to fp32."""
+    if isinstance(holder, DecodeCall) and not _has_float64_parameter(holder):
+        return holder  # the search below is too slow for a decode call
     changes = {}
     for name in _PARAMETERS:
         if (field := getattr(holder, name, None)) is not None:
@@ -47,3 +49,18 @@ def without_float64_gates(holder: T) -> T:
     if not changes:
         return holder
     return holder._replace(**changes) if isinstance(holder, Layer) else replace(holder, **changes)  # type: ignore[return-value, type-var]
+
+
+def _has_float64_parameter(call: DecodeCall) -> bool:
+    gate, inputs, float64 = call.gate, call.inputs, torch.float64
+    tensors: tuple[Tensor | None, ...] = (call.g, call.beta)
+    if gate is not None:
+        tensors += (gate.A_log, gate.dt_bias)
+    if type(inputs) is Layer:
+        tensors += (inputs.conv.weight, inputs.conv.bias)
+        if inputs.norm is not None:
+            tensors += (inputs.norm.weight, inputs.norm.gate)
+    for tensor in tensors:  # noqa: SIM110 - a generator costs as much again
+        if tensor is not None and tensor.dtype is float64:
+            return True
+    return False

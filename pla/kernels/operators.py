@@ -1,242 +1,62 @@
-"""The public operators: check the call, choose a back end, run it."""
+"""The public operators: check the call, choose a back end, run it. Their arguments are in `pla._signatures`."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from pla._contract import check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
-from pla._options import Checkpoints, Conv, Gate, GatedNorm, UpdateRing
+from pla import _signatures
+from pla._arguments import Flat, Parameters
+from pla._diagnostics import diagnose
+from pla._environment import diagnostics_are_set
+from pla._wrapping import CheckedCall, publish
 from pla.kernels.dispatch import choose_backend
+from pla.kernels.tracing import Allocator, TorchOperator
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def gdn_prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor | None,
-    *,
-    cu_seqlens: Tensor | None = None,
-    slots: Tensor | None = None,
-    has_initial_state: Tensor | None = None,
-    final_state: Tensor | None = None,
-    final_slots: Tensor | None = None,
-    checkpoints: Checkpoints | None = None,
-    gate: Gate | None = None,
-    normalize_qk: bool = False,
-    scale: float | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-) -> Tensor:
-    """Gated DeltaNet over packed sequences. Returns the output `[T, HV, V]` and updates `state` in place.
+def _define(signature: Callable[P, CheckedCall[R]], allocate: Allocator | None) -> Callable[P, R]:
+    parameters = Parameters(signature)
 
-    Per value head and token:  S = S * exp(g);  S += outer(beta * (v - S k), k);  o = scale * S q.
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call: Any = signature(*args, **kwargs)
+        if diagnostics_are_set():
+            diagnose(parameters.operator, parameters.flatten(args, kwargs), call)
+        choose_backend(call).run(call)
+        return call.out
 
-    Args:
-        q, k: `[T, H, K]`. Value head j reads head `j // (HV / H)`.
-        v: `[T, HV, V]`, in the dtype of q and k.
-        g, beta: `[T, HV]`: the natural-log decay (<= 0) and the write strength (in [0, 2]), or raw with `gate`.
-        state: the pool `[slots, HV, V, K]`, in any layout. None starts every sequence from zero.
-        cu_seqlens: `[N + 1]` token offsets, on the device. None means one sequence.
-        slots: `[N]` rows of the pool (default n). A slot outside it is padding: zero output, no state touched.
-        has_initial_state: `[N]` bool. False starts from zero, whatever the row holds.
-        final_state, final_slots: another pool (default `state`) and other rows (default `slots`) for the result.
-        checkpoints: states to save on the way.
-        gate: activates raw `g` and `beta` in the kernel.
-        normalize_qk: divides q and k by `sqrt(sum(x * x) + 1e-6)`.
-        scale: defaults to `K ** -0.5`.
-        out: where to write the output. Rows that belong to no sequence become zero.
-        slot_zero_is_padding: treats slot 0 as padding too, as vLLM does.
+    compiled = TorchOperator(parameters, run, allocate)
 
-    Raises:
-        TypeError, ValueError: for a bad call, before anything is written.
-    """
-    call = check_prefill(
-        "gdn", q, k, v, g, beta, state,
-        cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state,
-        final_state=final_state, final_slots=final_slots, checkpoints=checkpoints,
-        gate=gate, normalize_qk=normalize_qk, scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
+    def operator(*args: P.args, **kwargs: P.kwargs) -> Any:
+        # An eager call stays clear of the torch dispatcher, which would cost as much as all else here.
+        return compiled.trace(args, kwargs) if is_compiling() else run(args, kwargs)
+
+    return publish(operator, signature, "pla.kernels")
 
 
-def gdn_decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    *,
-    slots: Tensor | None = None,
-    final_state: Tensor | None = None,
-    final_slots: Tensor | None = None,
-    gate: Gate | None = None,
-    normalize_qk: bool = False,
-    scale: float | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-    ring: UpdateRing | None = None,
-    pdl: bool | None = None,
-) -> Tensor:
-    """One Gated DeltaNet step for each of N requests. Returns the output `[N, HV, V]` and updates `state` in place.
-
-    The arguments are those of `gdn_prefill` with `T = N`, and:
-
-    Args:
-        ring: defers the state's write. The pool is then up to date only after `flush_ring`.
-        pdl: launches early, behind the previous kernel of the stream. The default is `PLA_PDL=1`.
-    """
-    call = check_decode(
-        "gdn", q, k, v, g, beta, state,
-        slots=slots, final_state=final_state, final_slots=final_slots, gate=gate, normalize_qk=normalize_qk,
-        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
+def _like_v(flat: Flat) -> Tensor:
+    v: Tensor = flat["v"]
+    return v.new_empty(v.shape)
 
 
-def kda_decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    *,
-    slots: Tensor | None = None,
-    final_state: Tensor | None = None,
-    final_slots: Tensor | None = None,
-    gate: Gate | None = None,
-    normalize_qk: bool = False,
-    scale: float | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-    ring: UpdateRing | None = None,
-    pdl: bool | None = None,
-) -> Tensor:
-    """As `gdn_decode`, with a decay for each key channel: `g` is `[N, HV, K]`."""
-    call = check_decode(
-        "kda", q, k, v, g, beta, state,
-        slots=slots, final_state=final_state, final_slots=final_slots, gate=gate, normalize_qk=normalize_qk,
-        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
+def _like_x(flat: Flat) -> Tensor:
+    x: Tensor = flat["x"]
+    return x.new_empty(x.shape)
 
 
-def lightning_decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    state: Tensor,
-    *,
-    slots: Tensor | None = None,
-    final_state: Tensor | None = None,
-    final_slots: Tensor | None = None,
-    scale: float | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-    ring: UpdateRing | None = None,
-    pdl: bool | None = None,
-) -> Tensor:
-    """As `gdn_decode`, with a constant decay `g` of `[HV]` and no delta correction."""
-    call = check_decode(
-        "lightning", q, k, v, g, None, state,
-        gate=None, normalize_qk=False, slots=slots, final_state=final_state, final_slots=final_slots, scale=scale,
-        out=out, slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
+def _heads_of_state(flat: Flat) -> Tensor:
+    x: Tensor = flat["x"]
+    return x.new_empty((*x.shape[:1], *flat["state"].shape[1:3]))
 
 
-def gdn_layer_step(
-    x: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    conv: Conv,
-    *,
-    slots: Tensor | None = None,
-    gate: Gate | None = None,
-    normalize_qk: bool = False,
-    scale: float | None = None,
-    norm: GatedNorm | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-    ring: UpdateRing | None = None,
-    pdl: bool | None = None,
-) -> Tensor:
-    """The convolution, `gdn_decode` and the output norm, with no rounding between them. Returns `[N, HV, V]`.
-
-    Args:
-        x: `[N, 2 * H * K + HV * V]`: q, k and v before the convolution. The pool's shape gives HV, V and K.
-        conv: the convolution. Its state has the rows of `state`, and is updated in place.
-        norm: the gated RMSNorm, if the output is to have one.
-    """
-    call = check_layer_step(
-        "gdn", x, g, beta, state, conv,
-        slots=slots, gate=gate, normalize_qk=normalize_qk, scale=scale, norm=norm, out=out,
-        slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
-
-
-def kda_layer_step(
-    x: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    conv: Conv,
-    *,
-    slots: Tensor | None = None,
-    gate: Gate | None = None,
-    normalize_qk: bool = False,
-    scale: float | None = None,
-    norm: GatedNorm | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-    ring: UpdateRing | None = None,
-    pdl: bool | None = None,
-) -> Tensor:
-    """As `gdn_layer_step`, with a decay for each key channel: `g` is `[N, HV, K]`."""
-    call = check_layer_step(
-        "kda", x, g, beta, state, conv,
-        slots=slots, gate=gate, normalize_qk=normalize_qk, scale=scale, norm=norm, out=out,
-        slot_zero_is_padding=slot_zero_is_padding, ring=ring, pdl=pdl,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
-
-
-def flush_ring(
-    state: Tensor, ring: UpdateRing, *, slots: Tensor | None = None, slot_zero_is_padding: bool = False
-) -> None:
-    """Folds the pending updates of these rows (default: all) into `state`, and empties their rings."""
-    call = check_flush(state, ring, slots=slots, slot_zero_is_padding=slot_zero_is_padding)
-    choose_backend(call).run(call)
-
-
-def causal_conv_prefill(
-    x: Tensor,
-    conv: Conv,
-    *,
-    cu_seqlens: Tensor | None = None,
-    slots: Tensor | None = None,
-    has_initial_state: Tensor | None = None,
-    out: Tensor | None = None,
-    slot_zero_is_padding: bool = False,
-) -> Tensor:
-    """The layer step's convolution over packed sequences `[T, C]`. Returns `[T, C]` and updates `conv.state`.
-
-    Sequences, slots and padding are as in `gdn_prefill`.
-    """
-    call = check_conv_prefill(
-        x, conv,
-        cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state, out=out,
-        slot_zero_is_padding=slot_zero_is_padding,
-    )  # fmt: skip
-    choose_backend(call).run(call)
-    return call.out
+gdn_prefill = _define(_signatures.gdn_prefill, _like_v)
+gdn_decode = _define(_signatures.gdn_decode, _like_v)
+kda_decode = _define(_signatures.kda_decode, _like_v)
+lightning_decode = _define(_signatures.lightning_decode, _like_v)
+gdn_layer_step = _define(_signatures.gdn_layer_step, _heads_of_state)
+kda_layer_step = _define(_signatures.kda_layer_step, _heads_of_state)
+flush_ring = _define(_signatures.flush_ring, None)
+causal_conv_prefill = _define(_signatures.causal_conv_prefill, _like_x)

@@ -1,0 +1,85 @@
+"""Remembers which decode calls passed the contract, so that the like of one passes again at a fraction of the cost.
+
+Reading one tensor's metadata from Python takes about as long as PyTorch's `TensorGuards` takes to compare that of ten:
+class, layout, dtype, device, shape, strides and `requires_grad`. The verdict depends on nothing else about a tensor, so
+no tensor, address or value is kept. That class is private: without it, every call gets the full check.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
+
+from pla._options import Conv, Gate, GatedNorm, UpdateRing
+
+# Calls with equal settings and batch size may still differ, say in a dtype or in the pitch of their pool.
+_MAX_VARIANTS = 8
+
+
+class Verdict(NamedTuple):
+    """What the contract worked out for a good call."""
+
+    heads: int
+    rows: int
+    out_shape: tuple[int, int, int]
+    scale: float
+
+
+# Every argument: those that are not tensors, the tensors (one with the batch size first), and the bundles.
+Arguments = tuple[
+    tuple[Any, ...], tuple[Tensor | None, ...], Gate | None, UpdateRing | None, Conv | None, GatedNorm | None
+]
+
+
+def recall(arguments: Arguments) -> Verdict | None:
+    try:
+        variants, tensors = _look_up(arguments)
+        for guards, verdict in variants:
+            if guards.check(*tensors):
+                return verdict
+    except (AttributeError, TypeError, RuntimeError):
+        pass  # a bad call, which the full check will explain
+    return None
+
+
+def remember(arguments: Arguments, verdict: Verdict) -> None:
+    try:
+        variants, tensors = _look_up(arguments)
+        # A subclass may answer for its own metadata, and the guards never pass one tensor given twice.
+        if {type(tensor) for tensor in tensors} <= {Tensor, Parameter} and len(set(map(id, tensors))) == len(tensors):
+            guard_class: Any = torch._C._dynamo.guards.TensorGuards
+            guards = guard_class(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            variants[:] = [(guards, verdict), *variants[: _MAX_VARIANTS - 1]]
+    except (AttributeError, TypeError):
+        pass  # a PyTorch without these guards, or a symbolic size
+
+
+def _look_up(arguments: Arguments) -> tuple[list[tuple[Any, Verdict]], list[Tensor]]:
+    settings, tensors, gate, ring, conv, norm = arguments
+    if gate is not None:
+        settings += (type(gate), gate.lower_bound, gate.softplus_beta, gate.softplus_threshold, gate.beta_scale)
+        tensors += (gate.A_log, gate.dt_bias)
+    if ring is not None:
+        settings += (type(ring),)
+        tensors += (ring.keys, ring.updates, ring.decays, ring.fill)
+    if conv is not None:
+        settings += (type(conv),)
+        tensors += (conv.weight, conv.state, conv.bias)
+    if norm is not None:
+        settings += (type(norm), norm.eps, norm.activation)
+        tensors += (norm.weight, norm.gate)
+    present: list[Tensor] = []
+    gaps: tuple[int, ...] = ()
+    for tensor in tensors:
+        if tensor is None:
+            gaps += (len(present),)
+        else:
+            present.append(tensor)
+    return _variants(present[0].shape if present else None, gaps, is_grad_enabled(), *settings), present
+
+
+@lru_cache(maxsize=4096, typed=True)  # typed, since 1 equals True but is no flag
+def _variants(*key: object) -> list[tuple[Any, Verdict]]:
+    return []
