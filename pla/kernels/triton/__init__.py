@@ -1,10 +1,12 @@
 """The portable back end. Triton is imported on first use, so `pla` works without it."""
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
-from pla._contract import Call
+from pla._contract import Call, PrefillCall
 from pla.kernels.dtypes import float64_refusal
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError
 
@@ -40,6 +42,11 @@ def load(call: Call) -> None:
 
 
 def run(call: Call) -> None:
-    from pla.kernels.triton.launch import launch_prefill
+    _launcher(isinstance(call, PrefillCall))(call)
 
-    launch_prefill(call)
+
+@cache
+def _launcher(is_prefill: bool) -> Callable[[Any], None]:
+    from pla.kernels.triton import launch, step_launch
+
+    return launch.launch_prefill if is_prefill else step_launch.launch
