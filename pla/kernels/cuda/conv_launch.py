@@ -1,0 +1,70 @@
+"""Hands a packed convolution to `csrc/conv/`."""
+
+import torch
+from torch import Tensor
+
+from pla._contract import ConvCall
+from pla.kernels.cuda import abi
+from pla.kernels.cuda.build import Library
+from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.dtypes import float64_refusal, without_float64_gates
+
+VECTOR = 8  # channels in 16 bytes
+
+LAUNCHERS = {
+    torch.bfloat16: Launcher(Library("conv-bf16", "conv/kernel.cu", ("PLA_ELEMENT=nv_bfloat16",))),
+    torch.float16: Launcher(Library("conv-fp16", "conv/kernel.cu", ("PLA_ELEMENT=half",))),
+}
+
+ARGUMENTS = abi.layout(
+    **dict.fromkeys(("x", "out", "weight"), abi.view_layout(2)),
+    **dict.fromkeys(("bias", "cu_seqlens", "has_initial_state"), abi.view_layout(1)),
+    state=abi.ROWS,
+    **dict.fromkeys(("tokens", "sequences", "channels", "out_is_aligned"), "q"),
+)
+_pack = abi.packer(ARGUMENTS).pack
+
+
+def declines(call: ConvCall) -> str | None:
+    x = call.x
+    if x.dtype not in LAUNCHERS:
+        return f"it takes bf16 or fp16 activations, got {x.dtype}"
+    if x.shape[1] % VECTOR:
+        return f"it takes a channel count that is a multiple of {VECTOR}, got {x.shape[1]}"
+    if not _has_aligned_rows(x):
+        return (
+            f"it takes x with a contiguous inner axis and 16-byte aligned rows, "
+            f"got strides {list(x.stride())} and an address that is {x.data_ptr() % 16} past a multiple of 16"
+        )
+    return float64_refusal(call)
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    token_stride, channel_stride = tensor.stride()
+    is_aligned = tensor.data_ptr() % 16 == 0 and (token_stride % VECTOR == 0 or tensor.shape[0] == 1)
+    return (is_aligned and channel_stride == 1) or tensor.numel() == 0
+
+
+def load(call: ConvCall) -> None:
+    LAUNCHERS[call.x.dtype].load()
+
+
+def run(call: ConvCall) -> None:
+    x, out, conv = call.x, call.out, without_float64_gates(call.conv)
+    if x.data_ptr() == out.data_ptr():
+        x = x.clone()  # a warp reads three tokens that its neighbour would overwrite
+    tokens, channels = x.shape
+    arguments = _pack(
+        *abi.view(x, 2),
+        *abi.view(out, 2),
+        *abi.view(conv.weight, 2),
+        *abi.view(conv.bias, 1),
+        *abi.view(call.cu_seqlens, 1),
+        *abi.view(call.has_initial_state, 1),
+        *abi.rows(call.rows),
+        tokens,
+        call.sequences,
+        channels,
+        _has_aligned_rows(out),
+    )
+    LAUNCHERS[x.dtype](arguments, x.device.index)
