@@ -3,15 +3,20 @@
 It is a program of its own because the tests' process has the interpreter on.
 """
 
+import inspect
 import json
+import re
 import sys
 
 import torch
 import triton
+from step_calls import conv_call, step_call
 from triton.backends.compiler import GPUTarget
 
-from pla._contract import check_prefill
-from pla.kernels import Checkpoints, Gate, gdn_prefill
+import pla.kernels
+from pla._contract import check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
+from pla.kernels import Checkpoints, Gate
+from pla.kernels.triton import step_launch
 from pla.kernels.triton.launch import prefill_launches
 
 
@@ -29,13 +34,13 @@ class AbsentGpu:
         return self.target
 
 
-def compile_call(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False):
+def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False):
     q = torch.empty(tokens, 2, key_dim, dtype=getattr(torch, dtype))
     v = q.new_empty(tokens, 4, value_dim)
     g = torch.empty(4, tokens).T
     pool = torch.empty(sequences, 4, value_dim, key_dim)
     indices = torch.empty(sequences + 1, dtype=torch.int32)
-    options = gdn_prefill.__kwdefaults__ | {"cu_seqlens": indices}
+    options = keyword_defaults("gdn_prefill") | {"cu_seqlens": indices}
     if every_option:
         entries = torch.empty(sequences, sequences, dtype=torch.int64)
         options |= {
@@ -46,12 +51,56 @@ def compile_call(key_dim, value_dim, dtype, tokens=128, sequences=2, every_optio
             "normalize_qk": True,
         }
     call = check_prefill("gdn", q, q, v, g, g, pool, **options)
-    kernels = [
-        launch.kernel.warmup(*launch.arguments, grid=(1,), num_warps=launch.warps) for launch in prefill_launches(call)
-    ]
-    return [{"name": kernel.name, "hash": kernel.hash, "shared": kernel.metadata.shared} for kernel in kernels]
+    return compile_launches(prefill_launches(call))
 
+
+def compile_step(rule, requests=2, flush=False, dtype="bfloat16", state_dtype="float32", **options):
+    dtypes = {"dtype": getattr(torch, dtype), "state_dtype": getattr(torch, state_dtype)}
+    operator, arguments = step_call(rule, [0] * requests, device="cpu", **dtypes, **options)
+    if flush:
+        call = check_flush(arguments["state"], arguments["ring"], slots=arguments["slots"], slot_zero_is_padding=False)
+    else:
+        defaults = {"beta": None, "gate": None, "normalize_qk": False} | keyword_defaults(operator)
+        call = (check_layer_step if "conv" in arguments else check_decode)(rule, **defaults | arguments)
+    return compile_launches(step_launch.LAUNCHES[type(call)](call), **step_launch.OPTIONS)
+
+
+def compile_conv(lengths, channel_major=False, dtype="bfloat16"):
+    arguments = conv_call(lengths, channels=256, dtype=getattr(torch, dtype), device="cpu")
+    if channel_major:
+        arguments["x"] = arguments["x"].new_empty(256, sum(lengths)).T
+    call = check_conv_prefill(**arguments, slot_zero_is_padding=False)
+    return compile_launches(step_launch.LAUNCHES[type(call)](call), **step_launch.OPTIONS)
+
+
+def keyword_defaults(operator):
+    parameters = inspect.signature(getattr(pla.kernels, operator)).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
+def compile_launches(launches, **options):
+    return [
+        summarize(launch.kernel.warmup(*launch.arguments, grid=(1,), num_warps=launch.warps, **options))
+        for launch in launches
+    ]
+
+
+def summarize(kernel):
+    """`sums` has the shape and layout of each sum's operand, which together fix its order."""
+    ir = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", ir, re.MULTILINE))
+    sums = re.findall(r"tt\.reduce\.return.*\n.*: \((tensor<.*?>)\) ->", ir)
+    return {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared": kernel.metadata.shared,
+        "sums": [re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), operand) for operand in sums],
+        "wide_stores": bool(re.search(r"st\.global\.v4", kernel.asm["ptx"])),
+    }
+
+
+FAMILIES = {"prefill": compile_prefill, "step": compile_step, "conv": compile_conv}
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
-    print(json.dumps([compile_call(**call) for call in json.loads(sys.argv[2])]))
+    print(json.dumps([FAMILIES[sys.argv[2]](**call) for call in json.loads(sys.argv[3])]))

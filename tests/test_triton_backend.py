@@ -17,10 +17,10 @@ ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def compile_offline(capability, calls):
+def compile_offline(capability, calls, family="prefill"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(ROOT)
-    command = [sys.executable, ROOT / "tests/compile_offline.py", str(capability), json.dumps(calls)]
+    command = [sys.executable, ROOT / "tests/compile_offline.py", str(capability), family, json.dumps(calls)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -42,6 +42,56 @@ def test_a_new_length_or_batch_size_compiles_nothing():
     sizes = [(1, 1), (2, 3), (16, 16), (17, 2), (4096, 64)]
     first, *others = compile_offline(80, [call | {"tokens": tokens, "sequences": n} for tokens, n in sizes])
     assert others == [first] * len(others)
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+def test_the_step_kernels_compile_within_99_kib_and_store_16_bytes_at_once(capability):
+    usual = {"key_dim": 128, "value_dim": 128}
+    calls = [
+        usual | {"rule": "gdn", "raw_gate": False},
+        usual | {"rule": "lightning", "values_last": True, "state_dtype": "bfloat16"},
+        {"rule": "kda", "key_dim": 256, "value_dim": 256, "layer": True, "capacity": 16, "dtype": "float32"},
+        {"rule": "gdn", "key_dim": 96, "value_dim": 192, "layer": True, "capacity": 1, "dtype": "float16"},
+        usual | {"rule": "kda", "capacity": 7, "flush": True},
+        usual | {"rule": "gdn", "capacity": 7, "flush": True, "values_last": True},
+    ]
+    convolutions = [{"lengths": [5, 3]}, {"lengths": [5, 3], "dtype": "float32"}]
+    compiled = compile_offline(capability, calls, "step") + compile_offline(capability, convolutions, "conv")
+    for call, kernels in zip(calls + convolutions, compiled, strict=True):
+        assert len(kernels) == (2 if call.get("layer") else 1)
+        assert max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
+        assert kernels[-1]["wide_stores"], call
+
+
+def test_a_new_batch_size_compiles_no_step_kernel():
+    calls = [
+        {"rule": "gdn"},
+        {"rule": "kda", "layer": True, "capacity": 7},
+        {"rule": "gdn", "flush": True, "capacity": 7},
+    ]
+    sizes = [1, 3, 16, 129]
+    compiled = compile_offline(80, [call | {"requests": n} for n in sizes for call in calls], "step")
+    assert compiled == compiled[: len(calls)] * len(sizes)
+
+
+@pytest.mark.parametrize("channel_major", [False, True])
+def test_new_lengths_compile_no_convolution(channel_major):
+    batches = [[1], [16], [3, 14], [256] * 16]
+    first, *others = compile_offline(80, [{"lengths": b, "channel_major": channel_major} for b in batches], "conv")
+    assert others == [first] * len(others)
+
+
+def test_a_ring_does_not_change_the_order_of_any_sum():
+    """The interpreter cannot show this, since its sums have one order whatever the layout."""
+    calls = [
+        {"rule": "gdn", "key_dim": 128, "value_dim": 128},
+        {"rule": "kda", "key_dim": 128, "value_dim": 128, "values_last": True},
+        {"rule": "kda", "key_dim": 256, "value_dim": 64, "layer": True},
+    ]
+    compiled = compile_offline(80, calls + [call | {"capacity": 7} for call in calls], "step")
+    sums = [kernels[-1]["sums"] for kernels in compiled]
+    assert all(len(each) >= 4 for each in sums)
+    assert sums[: len(calls)] == sums[len(calls) :]
 
 
 @pytest.mark.parametrize("word", ["inline_asm", "descriptor", "num_ctas", "autotune", "libdevice"])
