@@ -13,7 +13,7 @@ import triton.language as tl
 from pla import _options
 from pla.kernels.triton.interpreter import round_to
 from pla.kernels.triton.numerics import sigmoid
-from pla.kernels.triton.plan import NO_ROW, _boundary, find_row
+from pla.kernels.triton.plan import NO_ROW, find_row, span_start
 
 WIDTH = tl.constexpr(_options.CONV_WIDTH)
 HISTORY = tl.constexpr(_options.CONV_WIDTH - 1)
@@ -92,7 +92,7 @@ def _find_span(
     span, stop = tl.zeros((), tl.int32), sequences + 2
     while stop - span > 1:
         middle = (span + stop) // 2
-        has_begun = _boundary(cu_seqlens, middle, sequences, tokens) // CHUNK + middle <= chunk
+        has_begun = span_start(cu_seqlens, middle, sequences, tokens) // CHUNK + middle <= chunk
         span, stop = tl.where(has_begun, middle, span), tl.where(has_begun, stop, middle)
     return span
 
@@ -150,8 +150,8 @@ def conv_prefill_kernel(
     channel = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK))[None, :].to(tl.int64)
     in_channels = channel < channels
     span = _find_span(cu_seqlens, chunk, sequences, tokens, CHUNK)
-    begin = _boundary(cu_seqlens, span, sequences, tokens)
-    length = tl.maximum(_boundary(cu_seqlens, span + 1, sequences, tokens) - begin, 0)
+    begin = span_start(cu_seqlens, span, sequences, tokens)
+    length = tl.maximum(span_start(cu_seqlens, span + 1, sequences, tokens) - begin, 0)
     start = (chunk - begin // CHUNK - span) * CHUNK
     n = span.to(tl.int64) - 1
     row = tl.full((), NO_ROW, tl.int64)

@@ -34,12 +34,12 @@ class Launch(NamedTuple):
 
 def choose_tiling(key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
     """Every choice fits in 99 KiB of shared memory."""
-    key_block = _next_power_of_two(key_dim)
+    key_block = next_power_of_two(key_dim)
     wide = key_block > 128
     return Tiling(
         chunk=32 if wide or dtype is torch.float32 else 64,
         key_block=key_block,
-        value_block=min(_next_power_of_two(value_dim), 32 if wide else 64),
+        value_block=min(next_power_of_two(value_dim), 32 if wide else 64),
         stages=2,
         prepare_warps=4,
         scan_warps=4,
@@ -66,7 +66,7 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
     chunks = tokens // tiling.chunk + spans
     sequence_table = q.new_empty((call.sequences, SEQUENCE_FIELDS.value), dtype=torch.int32)
     chunk_table = q.new_empty((chunks, CHUNK_FIELDS.value), dtype=torch.int32)
-    indices = map(_dense, (call.cu_seqlens, call.has_initial_state, initial.slots, final.slots))
+    indices = map(dense, (call.cu_seqlens, call.has_initial_state, initial.slots, final.slots))
     yield Launch(
         plan_kernel,
         spans,
@@ -85,14 +85,14 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         q.new_empty((value_heads, tokens, TRIANGLES.value, tiling.chunk), dtype=torch.float16),
         q.new_empty((chunks, value_heads, COEFFICIENTS.value, tiling.chunk), dtype=torch.float32),
     )
-    gate_tensors = (None, None) if gate is None else (_dense(gate.A_log), _dense(gate.dt_bias))
+    gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
     yield Launch(
         prepare_kernel,
         chunks * value_heads,
         (
             chunk_table, q, k, g, beta, *gate_tensors, out, *prepared,
             q.stride(), k.stride(), out.stride(), *g.stride(), *beta.stride(),
-            tokens, heads, value_heads, call.scale, *_gate_numbers(gate),
+            tokens, heads, value_heads, call.scale, *gate_numbers(gate),
             call.normalize_qk, key_dim, value_dim, tiling.key_block, tiling.chunk,
         ),
         tiling.prepare_warps,
@@ -106,7 +106,7 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         scan_kernel,
         call.sequences * value_heads * -(-value_dim // tiling.value_block),
         (
-            sequence_table, *prepared, v, out, *pools, _dense(positions), _dense(checkpoint.slots),
+            sequence_table, *prepared, v, out, *pools, dense(positions), dense(checkpoint.slots),
             v.stride(), out.stride(), *(None if pool is None else pool.stride() for pool in pools),
             tokens, heads, value_heads, entries, checkpoint.first, checkpoint.stop,
             key_dim, value_dim, tiling.key_block, tiling.value_block, tiling.chunk, tiling.stages,
@@ -115,7 +115,7 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
     )  # fmt: skip
 
 
-def _gate_numbers(gate: Gate | None) -> tuple[float, float, float, float, int]:
+def gate_numbers(gate: Gate | None) -> tuple[float, float, float, float, int]:
     if gate is None:
         return 0.0, 0.0, 0.0, 0.0, ACTIVATED.value
     kind = SOFTPLUS if gate.lower_bound is None else BOUNDED
@@ -124,9 +124,9 @@ def _gate_numbers(gate: Gate | None) -> tuple[float, float, float, float, int]:
     return lower_bound, softplus_beta, softplus_threshold, beta_scale, kind.value
 
 
-def _dense(small: Tensor | None) -> Tensor | None:
+def dense(small: Tensor | None) -> Tensor | None:
     return None if small is None else small.contiguous()
 
 
-def _next_power_of_two(size: int) -> int:
+def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

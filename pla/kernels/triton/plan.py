@@ -28,7 +28,7 @@ def find_row(slots: tl.tensor, index: tl.tensor, first: tl.tensor, stop: tl.tens
 
 
 @triton.jit
-def _boundary(cu_seqlens: tl.tensor, span: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def span_start(cu_seqlens: tl.tensor, span: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Where a span starts, clamped to the batch so that bad offsets cannot reach other memory."""
     offset = tl.where(span <= 1, 0, tokens)
     if cu_seqlens is not None:
@@ -57,8 +57,8 @@ def plan_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     span = tl.program_id(0)
-    begin = _boundary(cu_seqlens, span, sequences, tokens)
-    end = tl.maximum(_boundary(cu_seqlens, span + 1, sequences, tokens), begin)
+    begin = span_start(cu_seqlens, span, sequences, tokens)
+    end = tl.maximum(span_start(cu_seqlens, span + 1, sequences, tokens), begin)
     first_chunk = begin // CHUNK + span
 
     live = (span > 0) & (span <= sequences)

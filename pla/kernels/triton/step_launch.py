@@ -12,7 +12,7 @@ from pla._contract.decode import Layer
 from pla._options import Conv, GatedNorm, UpdateRing
 from pla.kernels.triton.conv import conv_prefill_kernel, conv_step_kernel
 from pla.kernels.triton.decode import decode_kernel
-from pla.kernels.triton.launch import Launch, _dense, _gate_numbers, _next_power_of_two
+from pla.kernels.triton.launch import Launch, dense, gate_numbers, next_power_of_two
 from pla.kernels.triton.ring import flush_kernel
 
 Arguments = tuple[object, ...]
@@ -61,15 +61,15 @@ def _decode_launches(call: DecodeCall) -> Iterator[Launch]:
         projections = (q, k, v, q.stride(), k.stride(), v.stride())
 
     key_block, value_block = _choose_tile(key_dim, value_dim)
-    tiles = 1 if call.ring is None and norm is None else _next_power_of_two(value_dim) // value_block
+    tiles = 1 if call.ring is None and norm is None else next_power_of_two(value_dim) // value_block
     g_strides = (0, g.stride(0), 0) if call.rule == "lightning" else (*g.stride(), 0)[:3]
-    gate_tensors = (None, None) if gate is None else (_dense(gate.A_log), _dense(gate.dt_bias))
+    gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
     yield Launch(
         decode_kernel,
         requests * value_heads * -(-value_dim // (tiles * value_block)),
         (
             *projections, out, out.stride(), g, *g_strides, beta, *((0, 0) if beta is None else beta.stride()),
-            *gate_tensors, *_gate_numbers(gate),
+            *gate_tensors, *gate_numbers(gate),
             *_rows(call.initial.pool, call.initial), *_rows(call.final.pool, call.final),
             *_ring(call.ring), *_norm(norm), call.scale, value_heads // call.heads, value_heads,
             call.normalize_qk, call.rule == "kda", key_dim, value_dim, key_block, value_block, tiles,
@@ -103,7 +103,7 @@ def _conv_launches(call: ConvCall) -> Iterator[Launch]:
         (tokens // CONV_CHUNK + call.sequences + 2) * -(-channels // CONV_BLOCK),
         (
             x, *x.stride(), out, *out.stride(), *_conv(call.conv, call.rows),
-            _dense(call.cu_seqlens), _dense(call.has_initial_state), tokens, call.sequences, channels,
+            dense(call.cu_seqlens), dense(call.has_initial_state), tokens, call.sequences, channels,
             CONV_VECTOR if aligned else 1, CONV_CHUNK, CONV_BLOCK,
         ),
         CONV_WARPS,
@@ -120,8 +120,8 @@ LAUNCHES: dict[type, Callable[[Any], Iterator[Launch]]] = {
 @cache
 def _choose_tile(key_dim: int, value_dim: int) -> tuple[int, int]:
     """The tile fixes the order of the sums, so it depends on neither the batch nor the ring."""
-    key_block = _next_power_of_two(key_dim)
-    return key_block, min(_next_power_of_two(value_dim), STATE_TILE // key_block)
+    key_block = next_power_of_two(key_dim)
+    return key_block, min(next_power_of_two(value_dim), STATE_TILE // key_block)
 
 
 def _rows(pool: Tensor | None, rows: Rows) -> Arguments:
@@ -139,8 +139,8 @@ def _ring(ring: UpdateRing | None) -> Arguments:
 def _norm(norm: GatedNorm | None) -> Arguments:
     if norm is None:
         return (None,) * 5
-    return _dense(norm.weight), norm.gate, norm.gate.stride(), float(norm.eps), norm.activation == "silu"
+    return dense(norm.weight), norm.gate, norm.gate.stride(), float(norm.eps), norm.activation == "silu"
 
 
 def _conv(conv: Conv, rows: Rows) -> Arguments:
-    return conv.weight, conv.weight.stride(), _dense(conv.bias), *_rows(conv.state, rows)
+    return conv.weight, conv.weight.stride(), dense(conv.bias), *_rows(conv.state, rows)
