@@ -1,0 +1,5 @@
+import sys
+
+from pla.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`python -m pla`: tuning, building ahead of time, and what runs here."""
