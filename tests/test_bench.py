@@ -4,81 +4,17 @@ import inspect
 import json
 import math
 import sys
-import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from simulated_gpu import CPU, SimulatedGpu, words
 
-from pla.kernels.devices import Chip
 from validation.bench import cli, gdn, gdn_problem
 from validation.bench.grid import Contender, Result
-from validation.bench.report import Ceilings, Report, Timing, summarize
+from validation.bench.report import Report, Timing, summarize
 from validation.bench.shapes import Batch, Heads
-
-H200 = Ceilings(bytes_per_second=4.22e12, flops_per_second=790e12)
-CPU = torch.device("cpu")
-
-
-class SimulatedGpu:
-    """Contenders advance its clock and allocate from it. A graph replay makes the recorded calls again."""
-
-    device = CPU
-    chip = Chip("Simulated", is_ppu=False, is_hopper=True, multiprocessors=1)
-
-    def __init__(self):
-        self.clock_us = self.in_use = self.peak = 0
-        self.capturing = self.replaying = False
-
-    def allocate(self, tensor):
-        self.in_use += tensor.nbytes
-        self.peak = max(self.peak, self.in_use)
-        weakref.finalize(tensor, self._free, tensor.nbytes)
-        return tensor
-
-    def _free(self, size):
-        self.in_use -= size
-
-    def measure_ceilings(self):
-        return H200
-
-    def capture(self, call, calls):
-        self.capturing = True
-        try:
-            result = call()
-        finally:
-            self.capturing = False
-
-        def replay():
-            self.replaying = True
-            for _ in range(calls):
-                result.out.copy_(call().out)
-            self.replaying = False
-
-        return replay, result
-
-    def replay_us(self, replay):
-        start = self.clock_us
-        replay()
-        return self.clock_us - start
-
-    def host_us(self, call):
-        return self.replay_us(call) / 2
-
-    def allocated_bytes(self):
-        return self.in_use
-
-    def peak_bytes(self, call):
-        self.peak = self.in_use
-        call()
-        return self.peak
-
-    def release_memory(self):
-        pass
-
-    def synchronize(self):
-        pass
 
 
 @pytest.fixture
@@ -109,15 +45,13 @@ def contender(gpu):
 def bench(monkeypatch, tmp_path):
     def run(contenders, *flags, batches=("1x8", "2x16")):
         monkeypatch.setitem(cli.GRIDS, "gdn_prefill", replace(gdn.GRID, contenders=contenders))
-        status = cli.main(["--heads", "1/2", "--batches", *batches, "--out", str(tmp_path), *flags])
+        status = cli.main(
+            ["--grids", "gdn_prefill", "--heads", "1/2", "--batches", *batches, "--out", str(tmp_path), *flags]
+        )
         path = tmp_path / "gdn_prefill.json"
         return status, Report.load(path) if path.exists() else None
 
     return run
-
-
-def words(text):
-    return " ".join(text.split())
 
 
 def test_batches_are_spelled_as_sums_of_shapes():
@@ -167,12 +101,12 @@ def test_times_ratios_and_files(bench, contender, tmp_path, capsys):
     assert [row.cells["cuda"] for row in report.rows] == [Timing(8, 4, 0, 0, 0), Timing(32, 16, 0, 0, 0)]
     moved = gdn_problem.work(Heads(1, 2), Batch.parse("1x8")).bytes_moved
     assert report.rows[0].floor_us == pytest.approx(moved / 4.22e6)
-    assert report.versions["far"] == sys.modules["einops"].__version__
+    assert report.versions["einops"] == sys.modules["einops"].__version__
 
     printed = words(capsys.readouterr().out)
     assert "speed of cuda over far 8.00 8.00 8.00 2" in printed
     assert "speed of cuda over the best peer 3.00 3.00 3.00 2" in printed
-    assert f"1/2 1x8 8.0 24.0 64.0 0.1 3.00 {8 / report.rows[0].floor_us:.2f}" in printed
+    assert f"1/2 1x8 8.00 24.0 64.0 0.1 3.00 {8 / report.rows[0].floor_us:.2f}" in printed
     assert (tmp_path / "gdn_prefill.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -286,12 +220,13 @@ def test_a_version_1_file_keeps_opening(tmp_path, capsys):
         (None, "No such file"),
         (json.dumps(VERSION_1)[:-9], "damaged"),
         ("[]", "other JSON"),
-        (json.dumps(VERSION_1 | {"version": 2}), "Upgrade"),
+        (json.dumps(VERSION_1 | {"version": 3}), "Upgrade"),
         (json.dumps(VERSION_1 | {"peers": ["flashqla"]}), "damaged"),
         (json.dumps(VERSION_1).replace("10.0", '"fast"'), "damaged"),
         (json.dumps(VERSION_1).replace("10.0", "0"), "damaged"),
+        (json.dumps(VERSION_1 | {"targets": [{"contender": "cuda", "rivals": 1, "speedup": 1}]}), "damaged"),
     ],
-    ids=["missing", "truncated", "foreign", "newer", "missing cell", "text for a time", "zero time"],
+    ids=["missing", "truncated", "foreign", "newer", "missing cell", "text for a time", "zero time", "target"],
 )
 def test_a_bad_file_gets_a_clear_error(tmp_path, capsys, text, message):
     path = tmp_path / "results.json"
@@ -327,6 +262,7 @@ def test_fla_is_given_only_keywords_that_it_names_and_keeps_the_call_to_itself(m
 
 @pytest.mark.gpu
 def test_a_row_on_the_real_gpu(tmp_path):
-    assert cli.main(["--contenders", "triton", "--heads", "2/8", "--batches", "4x512", "--out", str(tmp_path)]) == 0
+    flags = ["--grids", "gdn_prefill", "--contenders", "triton", "--heads", "2/8", "--batches", "4x512"]
+    assert cli.main([*flags, "--out", str(tmp_path)]) == 0
     (row,) = Report.load(tmp_path / "gdn_prefill.json").rows
     assert row.cells["triton"].time_us > row.floor_us

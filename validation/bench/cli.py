@@ -7,6 +7,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,27 +16,33 @@ import torch
 from rich.console import Console
 
 import pla
-from validation.bench import gdn
+from validation.bench import conv, decode, gdn
 from validation.bench.gpu import Gpu
 from validation.bench.grid import Grid
 from validation.bench.report import Report, Untimed
 from validation.bench.runner import Selection, run_rows
 from validation.bench.shapes import Batch, Heads
-from validation.bench.tables import print_report, progress_line
+from validation.bench.tables import print_report, print_targets, progress_line
 
-GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID,)}
+GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID, conv.GRID, *decode.GRIDS)}
+_GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS]}
 
-_PIPED_WIDTH = 160
+_PIPED_WIDTH = 180
+
+# It reads the file list of every installed package.
+_distributions = cache(importlib.metadata.packages_distributions)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         if options.show:
-            reports = [Report.load(options.show)]
-            _present(reports[0], options.show)
+            reports = [Report.load(path) for path in options.show]
+            for report, path in zip(reports, options.show, strict=True):
+                _present(report, path)
         else:
             reports = _benchmark(options)
+        print_targets(reports, _console())
     except (ValueError, OSError, RuntimeError) as error:
         _note(f"error: {error}")
         return 2
@@ -49,35 +56,47 @@ def _parser() -> argparse.ArgumentParser:
         description="Times PLA's kernels beside the installed peers, after checking each against the reference.",
         epilog="Exit status: 0 if everything was timed, 1 if a contender failed or disagreed, 2 if the run broke off.",
     )
-    parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS), help="default: all")
+    parser.add_argument("--grids", nargs="+", choices=[*GRIDS, *_GRID_GROUPS], default=list(GRIDS), help="default: all")
     parser.add_argument(
         "--contenders",
         nargs="+",
         choices=list(dict.fromkeys(name for grid in GRIDS.values() for name in grid.contenders)),
-        help="default: our back ends for this GPU, and every installed peer",
+        help="a name takes its variants along (default: our back ends for this GPU, and every installed peer)",
     )
     parser.add_argument("--heads", nargs="+", metavar="H/HV", help="any head shapes, such as 16/48")
     parser.add_argument(
-        "--batches", nargs="+", metavar="NxL", help="any batches, such as 8x1024, ragged8k, 1x8192-slow or 1x4096+8x64"
+        "--batches",
+        nargs="+",
+        metavar="NxL",
+        help="any batches: 8x1024, ragged8k, 1x8192-slow, 1x4096+8x64; for decode, 32",
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where GRID.json and GRID.png go (default: bench-results/TIME)"
     )
-    parser.add_argument("--show", type=Path, metavar="FILE", help="print and plot a stored JSON file; needs no GPU")
+    parser.add_argument(
+        "--show", nargs="+", type=Path, metavar="FILE", help="print and plot stored results, with no GPU"
+    )
     return parser
 
 
 def _benchmark(options: argparse.Namespace) -> list[Report]:
     heads = [Heads.parse(text) for text in options.heads or ()]
     batches = [Batch.parse(text) for text in options.batches or ()]
+    names = dict.fromkeys(name for asked in options.grids for name in _GRID_GROUPS.get(asked, [asked]))
+    shapes = {
+        name: list(product(heads or GRIDS[name].heads, filter(GRIDS[name].takes, batches or GRIDS[name].batches)))
+        for name in names
+    }
+    if not any(shapes.values()):
+        raise ValueError(f"--batches: expected counts of requests for decode, such as 32, got {options.batches}")
     gpu = Gpu()
     selections = [
-        Selection(grid, contenders, list(product(heads or grid.heads, batches or grid.batches)))
-        for grid in map(GRIDS.__getitem__, options.grids)
-        if (contenders := _choose_contenders(grid, options.contenders, gpu))
+        Selection(GRIDS[name], contenders, shapes[name])
+        for name in names
+        if shapes[name] and (contenders := _choose_contenders(GRIDS[name], options.contenders, gpu))
     ]
     if not selections:
-        raise ValueError(f"--contenders: expected one that takes part in {' or '.join(options.grids)}, got none")
+        raise ValueError(f"--contenders: expected one that takes part in {' or '.join(names)}, got none")
     started = datetime.now(timezone.utc)
     folder = options.out or Path("bench-results", f"{started:%Y%m%d-%H%M%S}")
     folder.mkdir(parents=True, exist_ok=True)
@@ -85,17 +104,19 @@ def _benchmark(options: argparse.Namespace) -> list[Report]:
     ceilings = gpu.measure_ceilings()
     reports = []
     for selection in selections:
-        modules = {name: selection.grid.contenders[name].peer_module for name in selection.contenders}
-        peers = {name: module for name, module in modules.items() if module}
+        modules = {name: selection.grid.contenders[name].modules for name in selection.contenders}
+        peers = [name for name in modules if modules[name]]
         report = Report(
             grid=selection.grid.name,
             card=gpu.chip.name,
             started=started.isoformat(timespec="seconds"),
-            versions=_versions(peers),
+            versions=_versions([module for name in peers for module in modules[name]]),
             ceilings=ceilings,
             ours=[name for name in modules if name not in peers],
-            peers=list(peers),
+            peers=peers,
             planned_rows=len(selection.shapes),
+            targets=list(selection.grid.targets),
+            host_limits_us=dict(selection.grid.host_limits_us),
         )
         _fill(report, selection, gpu, folder / f"{report.grid}.json")
         reports.append(report)
@@ -105,24 +126,25 @@ def _benchmark(options: argparse.Namespace) -> list[Report]:
 def _choose_contenders(grid: Grid[Any], asked: list[str] | None, gpu: Gpu) -> list[str]:
     chosen = []
     for name, contender in grid.contenders.items():
-        if asked and name not in asked:
+        family = name.partition("-")[0]
+        if asked and name not in asked and family not in asked:
             continue
         obstacle = None
-        if contender.peer_module and importlib.util.find_spec(contender.peer_module) is None:
-            obstacle = f"{name} is not installed"
-        elif name == "cuda" and not gpu.chip.is_hopper:
-            obstacle = f"cuda needs a Hopper GPU, and this is {gpu.chip.name}"
+        if missing := [module for module in contender.modules if importlib.util.find_spec(module) is None]:
+            obstacle = f"{name} needs {missing[0]}, which is not installed"
+        elif family == "cuda" and not gpu.chip.is_hopper:
+            obstacle = f"{name} needs a Hopper GPU, and this is {gpu.chip.name}"
 
         if obstacle is None:
             chosen.append(name)
         elif asked:
             raise ValueError(f"--contenders: {obstacle}")
         else:
-            _note(f"{obstacle}: left out")
+            _note(f"{obstacle}: left out of {grid.name}")
     return chosen
 
 
-def _versions(peer_modules: dict[str, str]) -> dict[str, str]:
+def _versions(peer_modules: list[str]) -> dict[str, str]:
     versions = {
         "pla": pla.__version__,
         "python": platform.python_version(),
@@ -130,10 +152,10 @@ def _versions(peer_modules: dict[str, str]) -> dict[str, str]:
         "CUDA": str(torch.version.cuda),
     }
     # From the metadata, since importing a peer can fail. Vendors ship Triton under other distribution names.
-    distributions = importlib.metadata.packages_distributions()
-    for name, module in {"triton": "triton", **peer_modules}.items():
+    distributions = _distributions()
+    for module in ("triton", *peer_modules):
         providers = distributions.get(module)
-        versions[name] = importlib.metadata.version(providers[0]) if providers else "unknown"
+        versions[module] = importlib.metadata.version(providers[0]) if providers else "unknown"
     return versions
 
 
@@ -150,7 +172,7 @@ def _fill(report: Report, selection: Selection, gpu: Gpu, path: Path) -> None:
 
 
 def _present(report: Report, path: Path) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, markup=False, highlight=False)
+    console = _console()
     print_report(report, console)
     console.print(f"Results: {path}", soft_wrap=True)
     if importlib.util.find_spec("matplotlib") is None:
@@ -165,6 +187,10 @@ def _present(report: Report, path: Path) -> None:
         _note(f"No plot: {error}")
     else:
         console.print(f"Plot: {picture}", soft_wrap=True)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH, markup=False, highlight=False)
 
 
 def _note(message: str) -> None:

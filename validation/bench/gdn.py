@@ -4,12 +4,12 @@ All take packed sequences, read an fp32 k-last state and write another. Peers al
 keep what they derive from them between calls; our back ends get only the offsets on the device.
 """
 
-import os
 from functools import cache, partial
 
 import torch
 
 import pla.kernels
+from validation.bench import fla_settings
 from validation.bench.gdn_problem import GdnInputs, make_inputs, make_judge, work
 from validation.bench.grid import Call, Contender, Grid, Result
 from validation.bench.shapes import Batch, Heads
@@ -31,8 +31,7 @@ def _bind_ours(backend: str, x: GdnInputs) -> Call:
 
 
 def _bind_fla(x: GdnInputs) -> Call:
-    # Otherwise FLA hands the call to these libraries when they are installed.
-    os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0", FLA_TILELANG="0")
+    fla_settings.keep_calls()
     _tune_fla(x.heads, x.q.device)
     return _fla_call(x)
 

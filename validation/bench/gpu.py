@@ -3,18 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from typing import TypeVar
 
 import torch
 
+from pla.cli import graphs
 from pla.kernels.devices import describe
 from validation.bench.report import Ceilings
 
 T = TypeVar("T")
 
 _REPLAYS = 15
-_HOST_SAMPLES = 11
+_HOST_SAMPLES = 21
 
 
 class Gpu:
@@ -25,6 +25,7 @@ class Gpu:
             raise ValueError("the benchmark needs a GPU, and PyTorch sees none")
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.chip = describe(self.device)
+        self.l2_bytes = graphs.l2_bytes(self.device)
 
     def measure_ceilings(self) -> Ceilings:
         # In place, because a copy inside a graph runs well below the memory's speed. Far larger than any L2 cache.
@@ -44,28 +45,10 @@ class Gpu:
         )
 
     def capture(self, call: Callable[[], T], calls: int) -> tuple[Callable[[], None], T]:
-        """Records a warmed-up call several times over. Returns the replay, and the result that a replay rewrites."""
-        self.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # Not torch.cuda.graph, which stays on its side stream after a failed capture.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin()
-            try:
-                for _ in range(calls - 1):
-                    call()
-                result = call()
-            finally:
-                graph.capture_end()
-        return graph.replay, result
+        return graphs.capture(call, calls)
 
     def replay_us(self, replay: Callable[[], None], replays: int = _REPLAYS) -> float:
-        """The median time of a replay. They are queued back to back, so the GPU does not wait for the host."""
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        for mark in marks:
-            replay()
-            mark.record()
-        self.synchronize()
-        return 1e3 * statistics.median(float(start.elapsed_time(end)) for start, end in pairwise(marks))
+        return statistics.median(graphs.replay_times_us(replay, replays))
 
     def host_us(self, call: Callable[[], object]) -> float:
         """The median time until an eager call returns. There are too few calls to fill the launch queue."""

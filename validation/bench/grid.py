@@ -1,12 +1,14 @@
 """What an operator supplies to be benchmarked."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from validation.bench.report import Target
 from validation.bench.shapes import Batch, Heads
 
 Inputs = TypeVar("Inputs")
@@ -35,6 +37,29 @@ class Contender(Generic[Inputs]):
     bind: Callable[[Inputs], Call]
     # The top-level module of a peer. None for our own back ends.
     peer_module: str | None = None
+    # Further modules, of a peer that is put together from several libraries.
+    other_modules: tuple[str, ...] = ()
+
+    # The rest is for chains. This is entered around the calls, since within each it would count as host time.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+    # The steps after which its work repeats. Its time is the mean over them.
+    cycle: int = 1
+    # A yardstick moves the same bytes but computes something else, so it is not checked.
+    yardstick: bool = False
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.peer_module, *self.other_modules) if self.peer_module else ()
+
+
+@dataclass(frozen=True)
+class Chain(Generic[Inputs]):
+    """Makes a grid one of decode: its calls update a state in place, and are timed over layers that each have one."""
+
+    # The same inputs for each of enough layers to hold this many bytes of state.
+    make_layers: Callable[[Inputs, int], list[Inputs]]
+    # The judge expects the result of this many calls in a row.
+    checked_steps: int
 
 
 @dataclass(frozen=True)
@@ -46,3 +71,9 @@ class Grid(Generic[Inputs]):
     make_judge: Callable[[Inputs], Judge]
     work: Callable[[Heads, Batch], Work]
     contenders: Mapping[str, Contender[Inputs]]
+    chain: Chain[Inputs] | None = None
+    targets: tuple[Target, ...] = ()
+    host_limits_us: Mapping[str, float] = field(default_factory=dict)
+
+    def takes(self, batch: Batch) -> bool:
+        return self.chain is None or (max(batch.lengths) == 1 and not batch.slow_decay)

@@ -15,7 +15,7 @@ def draw(report: Report, path: Path) -> None:
     axes = figure.subplots()
     positions = range(len(report.rows))
     # Shapes as well as colours, and only our own filled, so that it reads in grey too.
-    for name, marker in zip(report.contenders, cycle("osD^vP")):
+    for name, marker in zip(report.contenders, cycle("osD^vPX<>h")):
         ratios = [row.floor_ratio(name) or math.nan for row in report.rows]
         axes.plot(ratios, positions, marker, label=name, fillstyle="full" if name in report.ours else "none")
     axes.axvline(1, color="black", linewidth=1)
@@ -29,5 +29,5 @@ def draw(report: Report, path: Path) -> None:
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
     axes.set_title(f"{report.grid} on {report.card}")
-    figure.legend(loc="outside lower center", ncols=len(report.contenders), frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(report.contenders), 5), frameon=False)
     figure.savefig(path, dpi=130)

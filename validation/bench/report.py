@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from validation.harness.files import replace_file
+from pla._files import replace_file
+from validation.bench.shapes import Batch
 
 FORMAT = "pla-bench"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ def summarize(ratios: list[float | None]) -> Summary | None:
     return Summary(statistics.geometric_mean(known), min(known), max(known), len(known)) if known else None
 
 
+@dataclass(frozen=True)
+class Target:
+    """Asks that a contender be `speedup` times as fast as the fastest of its rivals, on every row in a range."""
+
+    contender: str
+    rivals: list[str]
+    speedup: float
+    first_batch: int = 1
+    last_batch: int | None = None
+
+
 @dataclass
 class Report:
     grid: str
@@ -82,6 +94,8 @@ class Report:
     peers: list[str]
     planned_rows: int
     rows: list[Row] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    host_limits_us: dict[str, float] = field(default_factory=dict)
 
     @property
     def contenders(self) -> list[str]:
@@ -99,12 +113,16 @@ class Report:
             raise ValueError(f"{path}: expected benchmark results in JSON, got a damaged file ({error})") from error
         if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
             raise ValueError(f"{path}: expected results written by validation.bench, got other JSON")
-        if (version := fields.pop("version", None)) != FORMAT_VERSION:
-            raise ValueError(f"{path}: expected format version {FORMAT_VERSION}, got {version}. Upgrade pla-kernels")
+        if (version := fields.pop("version", None)) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"{path}: expected a format version up to {FORMAT_VERSION}, got {version}. Upgrade pla-kernels"
+            )
         try:
             contenders = fields["ours"] + fields["peers"]
             fields["rows"] = [_load_row(row, contenders) for row in fields["rows"]]
             fields["ceilings"] = Ceilings(**_measured(fields["ceilings"]))
+            fields["targets"] = [_load_target(target) for target in fields.get("targets", [])]
+            _measured(fields.get("host_limits_us", {}))
             return cls(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path}: expected benchmark results, got a damaged file ({error!r})") from error
@@ -114,10 +132,18 @@ def _load_row(fields: dict[str, Any], contenders: list[str]) -> Row:
     cells = {name: fields["cells"][name] for name in contenders}
     return Row(
         fields["heads"],
-        fields["batch"],
+        Batch.parse(fields["batch"]).name,
         _measured({"floor_us": fields["floor_us"]})["floor_us"],
         {name: Untimed(**cell) if "status" in cell else Timing(**_measured(cell)) for name, cell in cells.items()},
     )
+
+
+def _load_target(fields: dict[str, Any]) -> Target:
+    target = Target(**fields)
+    if not isinstance(target.rivals, list) or not all(isinstance(name, str) for name in target.rivals):
+        raise ValueError(f"rivals is {target.rivals}")
+    _measured({"speedup": target.speedup, "first_batch": target.first_batch, "last_batch": target.last_batch or 0})
+    return target
 
 
 def _measured(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,18 @@
 """Runs a grid: checks each contender against the reference, then times it."""
 
 import math
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from validation.bench.chain import measure_chains
+from validation.bench.checks import describe_failure, disagreement, idle_replay
 from validation.bench.gpu import Gpu
-from validation.bench.grid import Call, Grid, Judge
+from validation.bench.grid import Call, Contender, Grid, Judge
 from validation.bench.report import Ceilings, Cell, Row, Timing, Untimed
 from validation.bench.shapes import Batch, Heads
-
-# This only asks whether the same function was computed. The harness holds our kernels to tighter limits.
-AGREEMENT_LIMIT = 0.02
 
 # Short rows repeat the call within one graph until the replay's own launch is negligible.
 _GRAPH_US = 200
@@ -50,20 +48,28 @@ def _run_row(selection: Selection, heads: Heads, batch: Batch, skipped: set[str]
     grid = selection.grid
     work = grid.work(heads, batch)
     floor_us = 1e6 * max(work.bytes_moved / ceilings.bytes_per_second, work.flops / ceilings.flops_per_second)
-    calls = min(math.ceil(_GRAPH_US / floor_us), _MOST_CALLS_PER_GRAPH)
     inputs = grid.make_inputs(heads, batch, gpu.device)
     judge = grid.make_judge(inputs)
+    contenders = {name: grid.contenders[name] for name in selection.contenders if name not in skipped}
+    if grid.chain is None:
+        cells = _measure_calls(contenders, inputs, judge, floor_us, gpu)
+    else:
+        cells = measure_chains(contenders, grid.chain, inputs, judge, floor_us, gpu)
+    skip = Untimed("skipped", f"it failed {_FAILURES_BEFORE_SKIPPING} times in a row at these heads")
+    return Row(str(heads), batch.name, floor_us, {name: cells.get(name, skip) for name in selection.contenders})
 
+
+def _measure_calls(
+    contenders: Mapping[str, Contender[Any]], inputs: Any, judge: Judge, floor_us: float, gpu: Gpu
+) -> dict[str, Cell]:
+    calls = min(math.ceil(_GRAPH_US / floor_us), _MOST_CALLS_PER_GRAPH)
     cells: dict[str, Cell] = {}
-    for name in selection.contenders:
-        if name in skipped:
-            cells[name] = Untimed("skipped", f"it failed {_FAILURES_BEFORE_SKIPPING} times in a row at these heads")
-            continue
+    for name, contender in contenders.items():
         try:
-            cells[name] = _measure(grid.contenders[name].bind(inputs), judge, calls, gpu)
+            cells[name] = _measure(contender.bind(inputs), judge, calls, gpu)
         except Exception as error:  # noqa: BLE001 - another library may raise anything, and the others must still run
-            cells[name] = _describe_failure(error)
-    return Row(str(heads), batch.name, floor_us, cells)
+            cells[name] = describe_failure(error)
+    return cells
 
 
 def _measure(call: Call, judge: Judge, calls: int, gpu: Gpu) -> Cell:
@@ -72,8 +78,8 @@ def _measure(call: Call, judge: Judge, calls: int, gpu: Gpu) -> Cell:
     first = call()
     gpu.synchronize()
     out_error, state_error = judge(first)
-    if max(out_error, state_error) > AGREEMENT_LIMIT:
-        return Untimed("mismatch", f"off the reference by {out_error:.2%} (output) and {state_error:.2%} (state)")
+    if mismatch := disagreement(out_error, state_error):
+        return mismatch
 
     with_result_bytes = gpu.allocated_bytes()
     del first
@@ -82,17 +88,6 @@ def _measure(call: Call, judge: Judge, calls: int, gpu: Gpu) -> Cell:
     host_us = gpu.host_us(call)
 
     replay, replayed = gpu.capture(call, calls)
-    # A kernel launched on another stream is left out of the graph, and would be timed as free.
-    replayed.out.fill_(math.nan)
-    replay()
-    if not replayed.out.isfinite().all():
-        return Untimed("mismatch", "a replay of its graph does not write the output")
+    if mismatch := idle_replay(replay, replayed.out):
+        return mismatch
     return Timing(gpu.replay_us(replay) / calls, host_us, scratch_bytes, out_error, state_error)
-
-
-def _describe_failure(error: Exception) -> Untimed:
-    # A failed capture raises a second time as it is closed; the first error is the informative one.
-    while isinstance(error.__context__, Exception) and "capture" in str(error):
-        error = error.__context__
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return Untimed("failed", f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})")

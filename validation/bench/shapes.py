@@ -23,6 +23,11 @@ class Heads:
             raise ValueError(f"heads: expected H or H/HV, where H divides HV, such as 16/32; got {text!r}")
         return cls(int(match[1]), int(match[2] or match[1]))
 
+    @property
+    def channels(self) -> int:
+        """Of packed q, k and v."""
+        return (2 * self.qk + self.value) * HEAD_DIM
+
     def __str__(self) -> str:
         return f"{self.qk}/{self.value}"
 
@@ -37,13 +42,13 @@ class Batch:
     def parse(cls, text: str) -> "Batch":
         lengths: list[int] = []
         for part in text.removesuffix(_SLOW_SUFFIX).split("+"):
-            if match := re.fullmatch(f"{_COUNT}x{_COUNT}", part):
-                lengths += [int(match[2])] * int(match[1])
+            if match := re.fullmatch(f"{_COUNT}(?:x{_COUNT})?", part):
+                lengths += [int(match[2] or 1)] * int(match[1])
             elif part in _NAMED_LENGTHS:
                 lengths += _NAMED_LENGTHS[part]
             else:
                 raise ValueError(
-                    f"batch: expected NxL (N sequences of L tokens) or {' or '.join(_NAMED_LENGTHS)}, "
+                    f"batch: expected NxL (N sequences of L tokens), N (for Nx1) or {' or '.join(_NAMED_LENGTHS)}, "
                     f"optionally joined by + and followed by {_SLOW_SUFFIX}; got {text!r}"
                 )
         return cls(text, tuple(lengths), text.endswith(_SLOW_SUFFIX))

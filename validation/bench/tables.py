@@ -1,12 +1,13 @@
 """A report as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from validation.bench.report import Report, Row, Timing, Untimed, summarize
+from validation.bench.verdicts import verdicts
 
 _LONGEST_REASON = 500
 
@@ -26,6 +27,15 @@ def print_report(report: Report, console: Console) -> None:
         console.print(line, style="red", soft_wrap=True)
 
 
+def print_targets(reports: Sequence[Report], console: Console) -> None:
+    table = _table("Targets, each judged on its worst row", "grid", "target", "worst", "at", "verdict")
+    for report in reports:
+        for verdict in verdicts(report):
+            table.add_row(report.grid, *verdict, style="red" if verdict.status == "missed" else None)
+    if table.rows:
+        console.print(table)
+
+
 def progress_line(row: Row) -> str:
     return f"{row.heads} {row.batch}: " + ", ".join(f"{name} {_cell(row, name, _time)}" for name in row.cells)
 
@@ -33,10 +43,10 @@ def progress_line(row: Row) -> str:
 def _times(report: Report) -> Table:
     table = _table("Time in us. Above 1 against the best peer is faster", "H/HV", "batch")
     for header in (*report.contenders, "floor"):
-        table.add_column(header, justify="right")
+        table.add_column(_stacked(header), justify="right")
     for name in report.ours:
-        table.add_column(f"{name}\nvs best", justify="right")
-        table.add_column(f"{name}\n/ floor", justify="right")
+        table.add_column(f"{_stacked(name)}\nvs best", justify="right")
+        table.add_column(f"{_stacked(name)}\n/ floor", justify="right")
     for row in report.rows:
         ratios = (ratio for name in report.ours for ratio in (row.speedup(name, report.peers), row.floor_ratio(name)))
         times = (_cell(row, name, _time) for name in report.contenders)
@@ -52,7 +62,7 @@ def _costs(report: Report) -> Table:
     }
     for unit in columns:
         for name in report.contenders:
-            table.add_column(f"{name}\n{unit}", justify="right")
+            table.add_column(f"{_stacked(name)}\n{unit}", justify="right")
     for row in report.rows:
         cells = (_cell(row, name, show) for show in columns.values() for name in report.contenders)
         table.add_row(row.heads, row.batch, *cells)
@@ -101,13 +111,17 @@ def _table(title: str, *labels: str) -> Table:
     return Table(*labels, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
+def _stacked(name: str) -> str:
+    return name.replace("-", "\n")
+
+
 def _cell(row: Row, contender: str, show: Callable[[Timing], str]) -> str:
     cell = row.cells[contender]
     return show(cell) if isinstance(cell, Timing) else cell.status
 
 
 def _time(timing: Timing) -> str:
-    return f"{timing.time_us:.1f}"
+    return f"{timing.time_us:.{2 if timing.time_us < 10 else 1}f}"
 
 
 def _ratio(ratio: float | None) -> str:

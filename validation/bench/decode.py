@@ -1,0 +1,136 @@
+"""The decode grids: who takes part in each, and the targets that it is to show."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
+
+import torch
+
+import pla.kernels
+from pla.kernels import UpdateRing
+from validation.bench import decode_peers as peers
+from validation.bench.decode_problem import (
+    DecodeInputs,
+    Problem,
+    bind_operator,
+    make_inputs,
+    make_judge,
+    make_layers,
+    work,
+)
+from validation.bench.grid import Call, Chain, Contender, Grid, Result
+from validation.bench.report import Target
+from validation.bench.shapes import Batch, Heads
+
+Rule = Literal["gdn", "kda"]
+Contenders = Mapping[str, Contender[DecodeInputs]]
+
+_HEADS = {"gdn": (Heads(16, 32), Heads(2, 8)), "kda": (Heads(12, 12), Heads(96, 96))}
+_BATCHES = (1, 8, 32, 128, 256)
+_RING_CAPACITY = 7
+_HOST_LIMIT_US = 25.0
+_NO_LOSS = 0.99  # two timings of one graph can differ by this much
+
+
+def _bind_ours(x: DecodeInputs, keys_last: bool, ring: bool, pdl: bool) -> Call:
+    pool, history = x.fresh_pool(keys_last), None
+    if x.problem.layer:
+        # Channels innermost, as vLLM keeps it.
+        history = x.history.new_empty((len(pool), *x.history.mT.shape[1:])).mT
+        history[1:] = x.history
+    updates = UpdateRing.for_pool(pool, x.problem.rule, _RING_CAPACITY) if ring else None
+    step = bind_operator(pla.kernels, x, x.packed, pool, history, slots=x.slots, out=x.out, ring=updates, pdl=pdl)
+    result = Result(x.out, pool[1:])
+
+    def call() -> Result:
+        step()
+        return result
+
+    return call
+
+
+def _ours(*names: str) -> Contenders:
+    """A name is a back end, followed by any of -vlast, -ring and -pdl."""
+    contenders = {}
+    for name in names:
+        backend, *variants = name.split("-")
+        ring = "ring" in variants
+        contenders[name] = Contender(
+            partial(_bind_ours, keys_last="vlast" not in variants, ring=ring, pdl="pdl" in variants),
+            context=partial(pla.kernels.use_backend, backend),
+            cycle=_RING_CAPACITY + 1 if ring else 1,
+        )
+    return contenders
+
+
+_VLLM_PACKED: Contenders = {"vllm": Contender(peers.bind_vllm_packed, "vllm")}
+
+
+def _plain_peers(rule: Rule) -> Contenders:
+    either_rule: Contenders = {
+        "vllm-general": Contender(peers.bind_vllm_general, "vllm"),
+        "fla": Contender(partial(peers.bind_fla, keys_last=True), "fla"),
+        "fla-vlast": Contender(partial(peers.bind_fla, keys_last=False), "fla"),
+    }
+    if rule == "kda":
+        return either_rule
+    return {**_VLLM_PACKED, **either_rule, "flashinfer": Contender(peers.bind_flashinfer, "flashinfer")}
+
+
+def _grid(
+    name: str, problem: Problem, contenders: Contenders, targets: list[Target], first_batch: int = 1
+) -> Grid[DecodeInputs]:
+    return Grid(
+        name=f"{problem.rule}_{name}",
+        heads=_HEADS[problem.rule],
+        batches=tuple(Batch.parse(str(batch)) for batch in _BATCHES if batch >= first_batch),
+        make_inputs=partial(make_inputs, problem),
+        make_judge=make_judge,
+        work=partial(work, problem),
+        contenders=contenders,
+        chain=Chain(make_layers, problem.checked_steps),
+        targets=tuple(targets),
+        host_limits_us={"cuda": _HOST_LIMIT_US} if name in ("decode", "layer") else {},
+    )
+
+
+def _plain(rule: Rule) -> Grid[DecodeInputs]:
+    rivals = _plain_peers(rule)
+    targets = [Target(name, list(rivals), 1 / 1.03) for name in ("cuda", "cuda-vlast")]
+    return _grid("decode", Problem(rule), {**_ours("cuda", "cuda-vlast", "triton"), **rivals}, targets)
+
+
+def _bf16_state(rule: Rule) -> Grid[DecodeInputs]:
+    multiply = Contender(peers.bind_multiply, "torch", yardstick=True)
+    targets = [Target(name, ["multiply"], 1 / 1.1, first_batch=32) for name in ("cuda", "cuda-vlast")]
+    contenders = {**_ours("cuda", "cuda-vlast", "triton"), "multiply": multiply}
+    return _grid("bf16", Problem(rule, torch.bfloat16), contenders, targets, first_batch=32)
+
+
+def _layer(rule: Rule) -> Grid[DecodeInputs]:
+    unfused = Contender(peers.bind_unfused, "fla", other_modules=("vllm",) if rule == "gdn" else ())
+    targets = [
+        Target("cuda", ["unfused"], 1.6, 1, 1),
+        Target("cuda", ["unfused"], 1.25, 8, 8),
+        Target("cuda", ["unfused"], 1.0),
+    ]
+    contenders = {**_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"), "unfused": unfused}
+    # The second step shows whether the first updated the convolution's state.
+    return _grid("layer", Problem(rule, layer=True, checked_steps=2), contenders, targets)
+
+
+def _ring(rule: Rule) -> Grid[DecodeInputs]:
+    plain = {**_ours("cuda"), **_plain_peers(rule)}
+    targets = [Target("cuda-ring", list(plain), 1.45, first_batch=32)]
+    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "triton-ring"), **plain}
+    # The last step of a cycle brings the pool up to date.
+    return _grid("ring", Problem(rule, checked_steps=_RING_CAPACITY + 1), contenders, targets, first_batch=32)
+
+
+def _pdl() -> Grid[DecodeInputs]:
+    targets = [Target("cuda-pdl", ["vllm"], 1.15, 1, 1), Target("cuda-pdl", ["cuda"], _NO_LOSS, first_batch=32)]
+    return _grid("pdl", Problem("gdn"), {**_ours("cuda-pdl", "cuda"), **_VLLM_PACKED}, targets)
+
+
+_RULES: tuple[Rule, ...] = ("gdn", "kda")
+GRIDS = (*(make(rule) for make in (_plain, _bf16_state, _layer, _ring) for rule in _RULES), _pdl())

@@ -1,0 +1,57 @@
+"""Whether a report meets its targets."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from validation.bench.report import Report, Row, Target, Timing
+from validation.bench.shapes import Batch
+
+
+class Verdict(NamedTuple):
+    target: str
+    worst: str
+    row: str
+    # met, missed, or incomplete: no row missed it, but a cell that it needs was not timed, or there is none.
+    status: str
+
+
+def verdicts(report: Report) -> Iterator[Verdict]:
+    """For the contenders that took part. A rival that did not is left out of the target's wording."""
+    for target in report.targets:
+        if target.contender in report.contenders:
+            yield _judge_speed(report, target)
+    for name, limit in report.host_limits_us.items():
+        if name in report.contenders:
+            yield _judge_host_time(report, name, limit)
+
+
+def _judge_speed(report: Report, target: Target) -> Verdict:
+    rivals = [name for name in target.rivals if name in report.contenders]
+    first, last = target.first_batch, target.last_batch
+    rows = [row for row in report.rows if first <= (size := len(Batch.parse(row.batch).lengths)) <= (last or size)]
+    batches = f"from batch {first}" if last is None else f"at batch {first}" + (f" to {last}" if last > first else "")
+    wording = f"{target.contender} at least {target.speedup:.2f}x {', '.join(rivals or target.rivals)} {batches}"
+
+    speedups = [(speedup, row) for row in rows if (speedup := row.speedup(target.contender, rivals))]
+    if not speedups:
+        return Verdict(wording, "-", "-", "incomplete")
+    worst, row = min(speedups, key=lambda pair: pair[0])
+    status = _status(worst >= target.speedup, report, rows, [target.contender, *rivals])
+    return Verdict(wording, f"{worst:.3f}x", f"{row.heads} {row.batch}", status)
+
+
+def _judge_host_time(report: Report, name: str, limit: float) -> Verdict:
+    wording = f"{name} at most {limit:g} us of host time"
+    times = [(cell.host_us, row) for row in report.rows if isinstance(cell := row.cells[name], Timing)]
+    if not times:
+        return Verdict(wording, "-", "-", "incomplete")
+    worst, row = max(times, key=lambda pair: pair[0])
+    status = _status(worst <= limit, report, report.rows, [name])
+    return Verdict(wording, f"{worst:.1f} us", f"{row.heads} {row.batch}", status)
+
+
+def _status(reached: bool, report: Report, rows: list[Row], contenders: list[str]) -> str:
+    if not reached:
+        return "missed"
+    all_timed = all(isinstance(row.cells[name], Timing) for row in rows for name in contenders)
+    return "met" if all_timed and len(report.rows) >= report.planned_rows else "incomplete"
