@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 import pla
 from pla.kernels.dispatch import BACKENDS
 from validation.harness.definitions import CannotRunError, Case, Operator
+from validation.harness.dumps import dumped_case
 from validation.harness.files import replace_file
 from validation.harness.golden_store import GoldenStore
 from validation.harness.report import Report
@@ -48,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m validation.e2e", description=__doc__, allow_abbrev=False)
     kernels = [name for operator in OPERATORS for name in (operator.name, *operator.aliases)]
-    parser.add_argument("--kernel", choices=["all", *kernels], default="all", help="default: all")
+    parser.add_argument(
+        "--kernel", choices=["all", *kernels], action="append", default=[], help="may repeat (default: all)"
+    )
     target = parser.add_mutually_exclusive_group()
     target.add_argument(
         "--backend", choices=list(BACKENDS), help="default: cuda and triton on a GPU; reference and triton on a CPU"
@@ -61,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--match", metavar="TEXT", action="append", default=[], help="only cases with TEXT in their name; may repeat"
     )
+    parser.add_argument("--case", metavar="FILE", type=Path, help="check a call that PLA_DUMP saved, and no other case")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--list", action="store_true", help="name the cases, and run nothing")
     output.add_argument(
@@ -70,7 +74,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _cases(options: argparse.Namespace) -> list[tuple[Operator, Case]]:
-    operators = [operator for operator in OPERATORS if options.kernel in ("all", operator.name, *operator.aliases)]
+    names = set(options.kernel or ["all"])
+    operators = [operator for operator in OPERATORS if names & {"all", operator.name, *operator.aliases}]
+    if options.case is not None:
+        if options.match:
+            raise CannotRunError("--match: --case already says which call to check")
+        operator, case = dumped_case(options.case, OPERATORS)
+        if operator not in operators:
+            raise CannotRunError(f"--kernel: {options.case} holds a call of {operator.name}")
+        return [(operator, case)]
     if options.impl is not None and len(operators) > 1:
         raise CannotRunError("--impl: say with --kernel which operator the function implements")
     for text in options.match:
@@ -92,7 +104,7 @@ def _check(options: argparse.Namespace, cases: list[tuple[Operator, Case]]) -> R
     _save(report, options.json)
     console = Console(width=None if sys.stdout.isatty() else 120)
     console.print(", ".join(f"{name} {value}" for name, value in report.setting.items() if value), highlight=False)
-    runner = Runner(targets, device, options.suite, golden)
+    runner = Runner(targets, device, options.suite if options.case is None else "full", golden)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     terminal = Console(stderr=True)
     try:

@@ -11,9 +11,12 @@ from torch.linalg import vector_norm
 PREFILL_LIMIT = 0.005
 DEGENERATE_LIMIT = 0.01
 ELEMENT_LIMIT = 0.05
+STEP_LIMIT = 1e-5
 
 # States are compared this many elements at a time, so that thousands of them need little memory in float64.
-_BLOCK_ELEMENTS = 2**26
+BLOCK_ELEMENTS = 2**26
+
+_FLOAT64_EXPONENT = 0x7FF << 52
 
 
 class Errors(NamedTuple):
@@ -104,6 +107,31 @@ def state_errors(state: Tensor, expected: Tensor) -> Errors:
     return _relative(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
+def errors_beyond_rounding(actual: Tensor, expected: Tensor, floor: Tensor | float = 0.0, ulps: float = 0.5) -> Errors:
+    """Both lead with `[N, HV]`. Only what rounding to `actual`'s dtype cannot explain counts as a difference.
+
+    So one tight limit serves every dtype, and truncating or rounding twice fails. No divisor goes below `floor`.
+    """
+    _check_same_shape("result", actual, expected)
+    parts = []
+    for block, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
+        exact = wanted.double()
+        # Kernels may flush what is subnormal in fp32.
+        allowance = (ulps * _ulp(exact, actual.dtype)).clamp(min=torch.finfo(torch.float32).tiny)
+        excess = ((block - exact).abs() - allowance).clamp(min=0)
+        parts.append((_rms(excess), _peak(excess), _rms(exact), _peak(exact)))
+    rms, peak, size, largest = (torch.cat(column) for column in zip(*parts, strict=True))
+    least = torch.as_tensor(floor, dtype=torch.float64, device=size.device)
+    return _relative(rms, peak, torch.maximum(size, least), torch.maximum(largest, least))
+
+
+def _ulp(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype`'s numbers around the float64 `x`."""
+    info = torch.finfo(dtype)
+    power_of_two = (x.abs().clamp(min=info.tiny).view(torch.int64) & _FLOAT64_EXPONENT).view(torch.float64)
+    return power_of_two * info.eps
+
+
 def first_bad_token(out: Tensor, expected: Tensor, size: float, largest: float, limit: float) -> int:
     """The first row of one failing head's `[L, V]` output that breaks a limit on its own."""
     difference = out - expected.double()
@@ -120,7 +148,7 @@ def _relative(rms: Tensor, peak: Tensor, size: Tensor, largest: Tensor) -> Error
 
 
 def _blocks(states: Tensor) -> list[Tensor]:
-    rows = max(1, _BLOCK_ELEMENTS // math.prod(states.shape[1:]))
+    rows = max(1, BLOCK_ELEMENTS // math.prod(states.shape[1:]))
     return [states[start : start + rows].flatten(2) for start in range(0, max(len(states), 1), rows)]
 
 

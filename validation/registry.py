@@ -1,8 +1,19 @@
 """The operators that the harness knows."""
 
+from validation.conv import conv_operator
+from validation.decode import flush_operator, step_operator
 from validation.prefill import prefill_operator
 
-OPERATORS = (prefill_operator("gdn", aliases=("flashqla",)),)
+OPERATORS = (
+    prefill_operator("gdn", aliases=("flashqla",)),
+    step_operator("gdn"),
+    step_operator("kda"),
+    step_operator("lightning"),
+    step_operator("gdn", layer=True),
+    step_operator("kda", layer=True),
+    flush_operator(),
+    conv_operator(),
+)
 
 # These have no kernels. Their golden tensors pin the reference.
 REFERENCE_ONLY = (prefill_operator("kda"), prefill_operator("lightning"))

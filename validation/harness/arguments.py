@@ -1,7 +1,7 @@
 """The arguments of one call, by name, and the tensors inside them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,15 @@ def named_tensors(arguments: Arguments) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     map_tensors(arguments, found.setdefault)
     return found
+
+
+def with_tensors(arguments: Arguments, replacements: Mapping[str, Tensor]) -> Arguments:
+    return map_tensors(arguments, replacements.get)
+
+
+def widened(arguments: Arguments) -> Arguments:
+    """Copies, with the floats in float64."""
+    return map_tensors(arguments, lambda _, x: x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True))
 
 
 def bits(tensor: Tensor) -> Tensor:

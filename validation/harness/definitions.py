@@ -1,17 +1,30 @@
 """What an operator gives the harness: its cases, its oracle and its judge."""
 
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from validation.harness.arguments import Arguments
 
+if TYPE_CHECKING:
+    from validation.harness.trial import Trial
+
 Procedure = Literal["call", "rewrite", "alternate", "graph", "side_stream", "races", "recompiles"]
+
+
+@dataclass(frozen=True)
+class Script:
+    """A procedure that an operator brings, because it has to know what the arguments mean."""
+
+    run: Callable[["Trial"], None]
+    captures: bool = False  # a graph
+    backend: str | None = None  # the only target that it applies to
 
 
 class Size(IntEnum):
@@ -40,6 +53,26 @@ class Random:
 
 Builder = Callable[[Random], Arguments]
 Edit = Callable[[Arguments, Random], None]  # changes built arguments in place
+_Recipe = TypeVar("_Recipe", bound="BaseRecipe")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseRecipe(ABC):
+    """A builder of ordinary arguments, which edits then make hard."""
+
+    edits: tuple[Edit, ...] = ()
+
+    @abstractmethod
+    def ordinary(self, random: Random) -> Arguments: ...
+
+    def but(self: _Recipe, *edits: Edit, **changes: Any) -> _Recipe:
+        return replace(self, edits=self.edits + edits, **changes)
+
+    def __call__(self, random: Random) -> Arguments:
+        arguments = self.ordinary(random)
+        for edit in self.edits:
+            edit(arguments, random)
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -48,7 +81,7 @@ class Case:
     inputs: tuple[Builder, ...]  # one for each call that the procedure tells apart
     limits: Mapping[str, float]  # RMS error, for each result
     size: Size = Size.SMALL
-    procedure: Procedure = "call"
+    procedure: Procedure | Script = "call"
     memory_gib: int = 0
     sick: tuple[int, ...] = ()  # sequences that are given NaN, whose own results mean nothing
     golden: bool = False  # inputs and results are read from `golden/`; only the writer runs the builder
@@ -58,7 +91,7 @@ class Region(NamedTuple):
     """Memory that a call may write: these rows of an argument, or all of it."""
 
     name: str
-    rows: Tensor | None = None
+    rows: Tensor | tuple[Tensor, ...] | None = None  # a tuple indexes several leading axes
 
 
 @dataclass
@@ -72,6 +105,7 @@ class Operator:
     name: str  # in `pla.kernels` and `pla.reference`
     positional: tuple[str, ...]  # the other arguments are passed by keyword
     cases: tuple[Case, ...]
+    limits: Mapping[str, float]  # for a call that is none of the cases
     # The reference's results. It must leave the arguments as they are.
     solve: Callable[[Arguments], dict[str, Tensor]]
     writes: Callable[[Arguments], list[Region]]

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from validation.harness.arguments import Arguments, map_tensors, named_tensors, poisoned
+from validation.harness.arguments import Arguments, named_tensors, poisoned, with_tensors
 from validation.harness.definitions import Edit, Random
 
 
@@ -29,6 +30,11 @@ def expanded(axis: int, *names: str) -> Edit:
     return _each(names, lambda x: x.narrow(axis, 0, 1).contiguous().expand(x.shape))
 
 
+def cast(dtype: torch.dtype, *names: str) -> Edit:
+    """Another dtype, which may round the values."""
+    return _each(names, lambda x: x.to(dtype))
+
+
 def side_by_side(*names: str, gap: int = 0) -> Edit:
     """Columns of one buffer, whose rows end in `gap` unused elements: packed QKV, or a pool with a slot pitch."""
 
@@ -40,7 +46,7 @@ def side_by_side(*names: str, gap: int = 0) -> Edit:
         buffer = poisoned((len(first), sum(widths) + gap), first.dtype, first.device)
         columns = buffer[:, : sum(widths)].split(widths, dim=1)
         views = {name: part.view(x.shape).copy_(x) for (name, x), part in zip(parts.items(), columns, strict=True)}
-        arguments.update(map_tensors(arguments, views.get))
+        arguments.update(with_tensors(arguments, views))
 
     return edit
 
@@ -48,6 +54,6 @@ def side_by_side(*names: str, gap: int = 0) -> Edit:
 def _each(names: tuple[str, ...], move: Callable[[Tensor], Tensor]) -> Edit:
     def edit(arguments: Arguments, random: Random) -> None:
         tensors = named_tensors(arguments)
-        arguments.update(map_tensors(arguments, {name: move(tensors[name]) for name in names}.get))
+        arguments.update(with_tensors(arguments, {name: move(tensors[name]) for name in names}))
 
     return edit

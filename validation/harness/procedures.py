@@ -6,7 +6,7 @@ from torch import Tensor
 
 from validation.harness import gpu
 from validation.harness.arguments import first_difference
-from validation.harness.definitions import Procedure
+from validation.harness.definitions import Case, Procedure, Script, Size
 from validation.harness.stage import Stage
 from validation.harness.trial import Trial
 from validation.harness.watch import compilations
@@ -66,11 +66,9 @@ def graph(trial: Trial) -> None:
     captured, *others, larger = trial.problems
     stage = Stage(captured.arguments)
     trial.judge(captured, stage, trial.call(stage.arguments), "before capture")
-    try:
-        replay, returned = gpu.capture(lambda: trial.call(stage.arguments))
-    except RuntimeError as error:
-        trial.fail(f"cannot be captured in a graph: {error}")
+    if (recorded := trial.capture(lambda: trial.call(stage.arguments))) is None:
         return
+    replay, returned = recorded
     for number, problem in enumerate((captured, *others, captured), 1):
         stage.load(problem.arguments)
         replay()
@@ -116,4 +114,15 @@ PROCEDURES: dict[Procedure, Callable[[Trial], None]] = {
     "recompiles": recompiles,
 }
 
-GPU_PROCEDURES: tuple[Procedure, ...] = ("graph", "side_stream", "races", "recompiles")
+
+def perform(trial: Trial) -> None:
+    procedure = trial.case.procedure
+    (procedure.run if isinstance(procedure, Script) else PROCEDURES[procedure])(trial)
+
+
+def captures(case: Case) -> bool:
+    return case.procedure.captures if isinstance(case.procedure, Script) else case.procedure == "graph"
+
+
+def needs_gpu(case: Case) -> bool:
+    return case.size is Size.LARGE or captures(case) or case.procedure in ("side_stream", "races", "recompiles")

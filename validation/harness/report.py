@@ -35,6 +35,7 @@ class Report:
     left_out: list[str]  # what the run does not cover, besides single cases
     results: list[Result] = field(default_factory=list)
     finished: bool = False
+    _encoded: list[str] = field(default_factory=list, init=False, repr=False)
 
     @property
     def verdict(self) -> Literal["passed", "failed", "incomplete"]:
@@ -48,13 +49,11 @@ class Report:
         return {"passed": 0, "failed": 1, "incomplete": 2}[self.verdict]
 
     def to_json(self) -> str:
-        results = [
-            # JSON has no infinity.
-            asdict(result) | {"errors": {name: x if math.isfinite(x) else None for name, x in result.errors.items()}}
-            for result in self.results
-        ]
+        # The file is rewritten after each of thousands of results, so each is encoded only once.
+        self._encoded += map(_encode, self.results[len(self._encoded) :])
         header = {"format_version": JSON_VERSION, "verdict": self.verdict, "finished": self.finished}
-        return json.dumps({**header, **self.setting, "left_out": self.left_out, "results": results}, indent=1) + "\n"
+        opening = json.dumps({**header, **self.setting, "left_out": self.left_out}, indent=1).removesuffix("\n}")
+        return opening + ',\n "results": [\n  ' + ",\n  ".join(self._encoded) + "\n ]\n}\n"
 
     def show(self, console: Console) -> None:
         def line(text: str, style: str | None = None) -> None:
@@ -81,8 +80,13 @@ class Report:
         cases: dict[tuple[Status, str, str], list[str]] = defaultdict(list)
         for result in self.results:
             if result.status in ("declined", "not_checked"):
-                cases[result.status, result.target, result.messages[0]].append(result.case)
+                cases[result.status, result.target, result.messages[0]].append(f"{result.kernel} {result.case}")
         return cases
+
+
+def _encode(result: Result) -> str:
+    errors = {name: x if math.isfinite(x) else None for name, x in result.errors.items()}  # JSON has no infinity
+    return json.dumps(asdict(result) | {"errors": errors})
 
 
 def _table(kernel: str, results: list[Result]) -> Table:
@@ -111,6 +115,8 @@ def _table(kernel: str, results: list[Result]) -> Table:
 def percent(error: float) -> str:
     if not math.isfinite(error):
         return "inf"
+    if 0 < error < 1e-4:
+        return f"{error:.6%}"
     return f"{error:.3%}" if error < 10 else f"{100 * error:.0e}%"
 
 

@@ -10,9 +10,9 @@ import torch
 
 from pla.kernels import BackendUnavailableError
 from validation.harness import gpu
-from validation.harness.definitions import Case, Operator, Size
+from validation.harness.definitions import Case, Operator, Script, Size
 from validation.harness.golden_store import GoldenStore
-from validation.harness.procedures import GPU_PROCEDURES, PROCEDURES
+from validation.harness.procedures import captures, needs_gpu, perform
 from validation.harness.targets import Target
 from validation.harness.trial import Problem, TargetError, Trial
 
@@ -64,15 +64,17 @@ class Runner:
 
     def _case_obstacle(self, case: Case) -> str | None:
         if self._device.type != "cuda":
-            return "needs a GPU" if case.size is Size.LARGE or case.procedure in GPU_PROCEDURES else None
+            return "needs a GPU" if needs_gpu(case) else None
         if case.memory_gib and len(self._stopped) < len(self._targets) and gpu.free_gib() < case.memory_gib:
             return f"needs {case.memory_gib} GiB of free GPU memory"
         return None
 
     def _target_obstacle(self, case: Case, target: Target) -> str | None:
-        if target.is_reference and case.procedure == "graph":
-            return "the reference reads offsets on the host, so it cannot be captured in a graph"
-        if target.interpreted and (case.size is Size.LARGE or case.procedure in GPU_PROCEDURES):
+        if isinstance(case.procedure, Script) and case.procedure.backend not in (None, target.name):
+            return f"applies only to the {case.procedure.backend} back end"
+        if target.is_reference and captures(case):
+            return "the reference reads offsets and slots on the host, so it cannot be captured in a graph"
+        if target.interpreted and needs_gpu(case):
             return "needs compiled kernels, and TRITON_INTERPRET=1 is set"
         if target.interpreted and case.size > Size.TINY and self._suite == "quick":
             return "slow in Triton's interpreter; --suite full runs them"
@@ -84,7 +86,7 @@ class Runner:
         messages: list[str] = []
         try:
             with torch.no_grad():
-                PROCEDURES[trial.case.procedure](trial)
+                perform(trial)
         except TargetError as error:
             status, messages = self._classify(trial, error)
         except torch.OutOfMemoryError:

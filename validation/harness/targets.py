@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 import pla.kernels
+import pla.reference
 from pla.kernels import BackendUnavailableError, UnsupportedCallError
 from pla.kernels.dispatch import BACKENDS
-from validation.harness.arguments import Arguments
+from validation.harness.arguments import Arguments, named_tensors
 from validation.harness.definitions import CannotRunError, Operator
+
+_ACTIVATIONS_AND_POOLS = ("q", "x", "state", "final_state", "checkpoints.pool", "conv.state")
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,22 @@ class Target:
         with pla.kernels.use_backend(self.name):
             return getattr(pla.kernels, operator.name)(*positional, **keywords)
 
+    def call_other(self, name: str, arguments: Arguments) -> object:
+        """The reference stands in for an operator that this target does not have."""
+        if self.function is not None or not hasattr(pla.kernels, name):
+            return getattr(pla.reference, name)(**arguments)
+        with pla.kernels.use_backend(self.name):
+            return getattr(pla.kernels, name)(**arguments)
+
     def may_decline(self, operator: Operator, arguments: Arguments, refusal: BaseException) -> bool:
         if self.function is not None:
             return isinstance(refusal, NotImplementedError)
-        return (
-            self.name == "cuda" and isinstance(refusal, UnsupportedCallError) and operator.cuda_may_decline(arguments)
-        )
+        if self.is_reference or not isinstance(refusal, UnsupportedCallError):
+            return False
+        tensors = named_tensors(arguments)
+        if any(tensors[name].dtype is torch.float64 for name in _ACTIVATIONS_AND_POOLS if name in tensors):
+            return True
+        return self.name == "cuda" and operator.cuda_may_decline(arguments)
 
 
 def backend_target(name: str, device: torch.device) -> Target:

@@ -1,6 +1,6 @@
 """One case on one target: makes the calls, and gathers what is wrong with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pla.reference import token_by_token
+from validation.harness import gpu
 from validation.harness.arguments import Arguments, bits, first_difference
 from validation.harness.definitions import Case, Operator, Random, Region, Size, Verdict
 from validation.harness.golden_store import GoldenStore
@@ -69,6 +70,22 @@ class Trial:
         except Exception as error:
             raise TargetError(error, arguments) from error
 
+    def call_other(self, name: str, **arguments: object) -> object:
+        """Calls an operator that works with the one under test. It may decline what that one may."""
+        try:
+            with poisoned_allocations():
+                return self.target.call_other(name, arguments)
+        except Exception as error:
+            raise TargetError(error, self.problems[0].arguments) from error
+
+    def capture(self, function: Callable[[], object]) -> tuple[Callable[[], None], object] | None:
+        """As `gpu.capture`, but a call that cannot be captured fails the trial."""
+        try:
+            return gpu.capture(function)
+        except RuntimeError as error:
+            self.fail(f"cannot be captured in a graph: {error}")
+            return None
+
     def fail(self, message: str, when: str = "") -> None:
         self.verdict.failures.append(f"{when}: {message}" if when else message)
 
@@ -88,7 +105,8 @@ class Trial:
         for name, now in _snapshot(problem, stage, returned).items():
             if index := first_difference(now, first[name]):
                 if (selected := rows.get(name)) is not None:
-                    index[0] = int(selected[index[0]])
+                    axes = selected if isinstance(selected, tuple) else (selected,)
+                    index[:1] = [int(axis[index[0]]) for axis in axes]
                 self.fail(f"unstable bits: {name}{index} differs from the first call", when)
         for failure in stage.stray_writes(problem.writes):
             self.fail(failure, when)

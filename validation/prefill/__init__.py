@@ -4,6 +4,7 @@ from functools import partial
 
 from pla._contract import Rule
 from validation.harness.definitions import Operator
+from validation.metrics import PREFILL_LIMIT
 from validation.prefill import oracle
 from validation.prefill.contract_cases import contract_cases
 from validation.prefill.golden_cases import golden_cases
@@ -20,6 +21,7 @@ def prefill_operator(rule: Rule, aliases: tuple[str, ...] = ()) -> Operator:
         aliases=aliases,
         positional=("q", "k", "v", "g", "state") if rule == "lightning" else ("q", "k", "v", "g", "beta", "state"),
         cases=tuple(case for group in groups for case in group(rule)),
+        limits=dict.fromkeys(("out", "state", "checkpoint"), PREFILL_LIMIT),
         solve=partial(oracle.solve, rule),
         writes=oracle.writes,
         judge=judge,

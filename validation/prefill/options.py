@@ -1,6 +1,7 @@
 """Edits that add or remove optional arguments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ from validation.prefill.values import normal
 
 def given(**values: object) -> Edit:
     return lambda arguments, random: arguments.update(values)
+
+
+def changed(bundle: str, **fields: object) -> Edit:
+    return lambda arguments, random: arguments.update({bundle: replace(arguments[bundle], **fields)})
 
 
 def without(*names: str) -> Edit:
@@ -78,7 +83,7 @@ def raw_qk(arguments: Arguments, random: Random) -> None:
 
 
 def _indices(arguments: Arguments, values: Sequence[object]) -> Tensor:
-    return torch.tensor(values, dtype=arguments["cu_seqlens"].dtype, device=arguments["q"].device)
+    return torch.tensor(values, dtype=arguments["slots"].dtype, device=arguments["q"].device)
 
 
 def _empty_pool(arguments: Arguments, rows: int, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Ordinary inputs for a prefill call, which edits then make hard."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid, normalize
 
 from pla._contract import Rule
 from validation.harness.arguments import Arguments, poisoned
-from validation.harness.definitions import Case, Edit, Random, Size
+from validation.harness.definitions import BaseRecipe, Case, Random, Size
 from validation.metrics import PREFILL_LIMIT
 
 # About the size of the entries of a state that ordinary inputs have built up.
@@ -19,7 +19,7 @@ STATE_SIZE = 0.25
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(BaseRecipe):
     """Unit q and k, normal v, `g = logsigmoid(randn) / 16`, `beta = sigmoid(randn)`, a random pool, a NaN output."""
 
     rule: Rule
@@ -33,12 +33,8 @@ class Recipe:
     slots: Sequence[int] | None = None  # default: rows N down to 1
     rows: int | None = None  # default: N + 1
     spare_tokens: int = 0  # past the last offset
-    edits: tuple[Edit, ...] = ()
 
-    def but(self, *edits: Edit, **changes: Any) -> "Recipe":
-        return replace(self, edits=self.edits + edits, **changes)
-
-    def __call__(self, random: Random) -> Arguments:
+    def ordinary(self, random: Random) -> Arguments:
         (heads, value_heads), (key_dim, value_dim) = self.heads, self.dims
         sequences, tokens = len(self.lengths), sum(self.lengths) + self.spare_tokens
         rows = sequences + 1 if self.rows is None else self.rows
@@ -59,8 +55,6 @@ class Recipe:
         }
         if self.rule != "lightning":
             arguments["beta"] = random.normal(tokens, value_heads).sigmoid().to(self.gate_dtype)
-        for edit in self.edits:
-            edit(arguments, random)
         return arguments
 
 

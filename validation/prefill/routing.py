@@ -31,9 +31,11 @@ class Routing(NamedTuple):
 
 def route(arguments: Arguments) -> Routing:
     tensors = named_tensors(arguments)
-    device = tensors["q"].device
-    offsets = tensors.get("cu_seqlens", torch.tensor([0, len(tensors["q"])], device=device)).long()
-    slots = tensors.get("slots", torch.arange(len(offsets) - 1, device=device)).long()
+    if "cu_seqlens" in tensors:
+        offsets = tensors["cu_seqlens"].long()
+    else:
+        offsets = torch.tensor([0, len(tensors["q"])], device=tensors["q"].device)
+    slots = tensors.get("slots", torch.arange(len(offsets) - 1, device=offsets.device)).long()
     state = tensors.get("state")
     indexed = tensors.get("final_state") if state is None and "final_slots" not in tensors else state
 

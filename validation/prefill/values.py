@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import normalize
 
-from validation.harness.arguments import Arguments
+from validation.harness.arguments import Arguments, named_tensors
 from validation.harness.definitions import Edit, Random
 
 NAN = math.nan
@@ -15,7 +15,7 @@ NAN = math.nan
 def scaled(at: Any = ..., **factors: float) -> Edit:
     def edit(arguments: Arguments, random: Random) -> None:
         for name, factor in factors.items():
-            arguments[name][at] *= factor
+            named_tensors(arguments)[name][at] *= factor
 
     return edit
 
@@ -23,7 +23,7 @@ def scaled(at: Any = ..., **factors: float) -> Edit:
 def filled(at: Any = ..., **values: float) -> Edit:
     def edit(arguments: Arguments, random: Random) -> None:
         for name, value in values.items():
-            arguments[name][at] = value
+            named_tensors(arguments)[name][at] = value
 
     return edit
 
