@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pla.reference
+from pla import _signatures
 from validation.harness.arguments import named_tensors
 from validation.harness.definitions import Random, Size
 from validation.harness.golden_store import GoldenStore
@@ -29,8 +30,9 @@ class Shapes(Random):
         return self.normal(*shape)
 
 
-def build(name, random):
-    (case,) = (case for case in OPERATORS[0].cases if case.name == name)
+def build(name, random, kernel="gdn_prefill"):
+    (operator,) = (operator for operator in OPERATORS if operator.name == kernel)
+    (case,) = (case for case in operator.cases if case.name == name)
     return [builder(random) for builder in case.inputs]
 
 
@@ -38,14 +40,20 @@ def build(name, random):
 def test_names_are_unique_and_no_limit_is_loosened(operator):
     assert len({case.name for case in operator.cases}) == len(operator.cases)
     for case in operator.cases:
-        assert max(case.limits.values()) <= (0.01 if case.name.startswith("degenerate/") else 0.005)
+        if operator.name in ("gdn_prefill", "kda_prefill", "lightning_prefill") or case.name.startswith("hand-over/"):
+            assert max(case.limits.values()) <= (0.01 if case.name.startswith("degenerate/") else 0.005)
+        else:
+            assert max(case.limits.values()) <= 1e-5
 
 
 @every_operator
-def test_large_cases_build_on_their_device(operator):
+def test_large_cases_are_valid_calls_that_build_on_their_device(operator):
     for case in operator.cases:
         if case.size >= Size.LONG:
-            assert all(tensor.is_meta for tensor in named_tensors(case.inputs[-1](Shapes())).values()), case.name
+            tensors = named_tensors(arguments := case.inputs[-1](Shapes()))
+            assert all(tensor.is_meta for tensor in tensors.values()), case.name
+            assert operator in REFERENCE_ONLY or not operator.cuda_may_decline(arguments), case.name
+            getattr(_signatures, operator.name)(**arguments)
 
 
 @pytest.mark.parametrize("operator", REFERENCE_ONLY, ids=lambda operator: operator.name)
@@ -60,6 +68,14 @@ def test_limit_cases_reach_past_32_bits():
     assert 4096 * far["state"].stride(0) >= 2**31
     (apart,) = build("limits/huge-row-stride", Shapes())
     assert all(63 * apart[name].stride(0) > 2**31 for name in ("q", "k", "v", "out"))
+
+
+@pytest.mark.parametrize("kernel", ["gdn_decode", "gdn_layer_step", "flush_ring", "causal_conv_prefill"])
+def test_limit_cases_of_the_pools_reach_past_32_bits(kernel):
+    (far,) = map(named_tensors, build("limits/huge-slot-pitch", Shapes(), kernel))
+    pools = [x for name, x in far.items() if name.endswith(("state", "keys", "updates", "decays"))]
+    assert pools
+    assert all(pool.stride(0) < 2**31 <= 8 * pool.stride(0) for pool in pools)
 
 
 def test_recompile_sweep_has_200_lengths_and_every_batch_size():

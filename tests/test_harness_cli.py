@@ -10,6 +10,7 @@ import torch
 
 from validation import e2e
 from validation.harness import golden_store
+from validation.registry import OPERATORS
 
 ROOT = Path(__file__).parent.parent
 
@@ -39,8 +40,8 @@ def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
-    def run(*argv):
-        code = e2e.main(["--kernel", "flashqla", "--device", "cpu", *map(str, argv)])
+    def run(*argv, kernel="flashqla"):
+        code = e2e.main(["--kernel", kernel, "--device", "cpu", *map(str, argv)])
         return code, *capsys.readouterr()
 
     return run
@@ -50,7 +51,7 @@ def test_without_a_gpu_it_checks_reference_and_interpreter_and_says_what_it_left
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     matches = [f"--match={text}" for text in ("golden/ordinary", "lengths/257", "serving/graph")]
     done = subprocess.run(
-        [sys.executable, "-m", "validation.e2e", "--json", *matches],
+        [sys.executable, "-m", "validation.e2e", "--kernel", "gdn_prefill", "--json", *matches],
         cwd=ROOT,
         env=environment | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
@@ -70,8 +71,9 @@ def test_without_a_gpu_it_checks_reference_and_interpreter_and_says_what_it_left
     assert "serving/graph: needs a GPU" in done.stderr
 
 
-def test_reference_passes_the_quick_suite(cli):
-    code, out, _ = cli("--backend", "reference")
+@pytest.mark.parametrize("kernel", [operator.name for operator in OPERATORS])
+def test_reference_passes_the_quick_suite(cli, kernel):
+    code, out, _ = cli("--backend", "reference", kernel=kernel)
     assert code == 0, out
     assert "PASSED" in out
 
@@ -112,6 +114,13 @@ def test_list_names_the_cases_of_the_suite(cli):
     assert "gdn_prefill golden/ordinary" in quick
     assert quick < full
     assert "gdn_prefill model/16-32-tp8" in full - quick
+
+
+def test_kernel_may_repeat(cli):
+    assert {line.split()[0] for line in cli("--list", "--kernel", "flush_ring")[1].splitlines()} == {
+        "gdn_prefill",
+        "flush_ring",
+    }
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from validation import metrics
-from validation.metrics import first_bad_token, output_errors, prefill_errors, state_errors
+from validation.metrics import errors_beyond_rounding, first_bad_token, output_errors, prefill_errors, state_errors
 
 OFFSETS = [0, 1, 1, 40, 100]
 
@@ -21,7 +21,7 @@ def rms(x):
 
 
 def test_errors_match_the_definition_head_by_head(truth, monkeypatch):
-    monkeypatch.setattr(metrics, "_BLOCK_ELEMENTS", 3 * 4 * 16 * 32)
+    monkeypatch.setattr(metrics, "BLOCK_ELEMENTS", 3 * 4 * 16 * 32)
     out, final, q = truth
     out[:, 1] *= 1e-3  # the typical size is the divisor here, and the output's own RMS elsewhere
     errors = prefill_errors(out.bfloat16(), final.bfloat16(), out, final, q, OFFSETS, -0.05)
@@ -91,3 +91,23 @@ def test_mismatched_shapes_are_refused_and_never_broadcast(truth):
         prefill_errors(out, final[:1], out, final, q, OFFSETS, 0.1)
     with pytest.raises(ValueError, match="offsets: expected 5"):
         prefill_errors(out, final, out, final, q, OFFSETS[:2], 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_only_the_nearest_number_is_within_rounding(dtype):
+    # From fp16's subnormals up, and at the powers of two, where the spacing changes.
+    powers = 2.0 ** torch.arange(-24, 15, dtype=torch.float64)
+    exact = torch.outer(powers, torch.tensor([1.0, -1.0001, 1.3, -1.7, 1.9999], dtype=torch.float64))[..., None]
+    nearest = exact.to(dtype)
+    assert errors_beyond_rounding(nearest, exact).worst == 0
+    for direction in (-math.inf, math.inf):
+        neighbour = nearest.nextafter(torch.full_like(nearest, direction))
+        off_a_power = errors_beyond_rounding(neighbour, exact).rms[:, 2:4]
+        assert (off_a_power > 0).all()
+
+
+def test_beyond_rounding_nan_never_passes_and_the_floor_is_the_least_divisor():
+    exact = torch.full((1, 1, 4), 1e-3, dtype=torch.float64)
+    assert errors_beyond_rounding(torch.full((1, 1, 4), math.nan), exact, floor=1.0).worst == math.inf
+    assert errors_beyond_rounding(2 * exact, exact).worst == pytest.approx(1.0)
+    assert errors_beyond_rounding(2 * exact, exact, floor=1.0).worst == pytest.approx(1e-3)
