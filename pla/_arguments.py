@@ -84,6 +84,6 @@ def _plain_type(annotation: Any) -> type:
     """`Tensor` for `Tensor | None`, and `str` for a choice of strings."""
     if get_origin(annotation) is Literal:
         return str
-    kind: type
-    (kind,) = [option for option in get_args(annotation) if option is not NoneType] or [annotation]
+    options: list[type] = [option for option in get_args(annotation) if option is not NoneType] or [annotation]
+    (kind,) = options
     return kind

@@ -7,7 +7,7 @@ import pla.kernels
 from pla import _signatures
 from pla._arguments import Parameters
 
-OPERATORS = [name for name in pla.kernels.__all__ if hasattr(_signatures, name)]
+OPERATORS = [name for name in pla.kernels.__all__ if name.islower() and hasattr(_signatures, name)]
 ROWS = 12
 
 

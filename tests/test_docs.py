@@ -28,5 +28,15 @@ def test_the_public_names_are_those_listed(module):
 
 def test_the_environment_variables_are_those_listed():
     source = "".join(path.read_text() for path in ROOT.glob("pla/**/*.py"))
-    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\()"(PLA_\w+)"', source))
+    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\(|_encode\()"(PLA_\w+)"', source))
     assert read == set(re.findall(r"^\| `(PLA_\w+)`", API, re.MULTILINE))
+
+
+def test_the_examples_of_decode_and_compile_run():
+    names = {}
+    with pla.kernels.use_backend("reference"):
+        for page in ("decode", "compile"):
+            for example in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL):
+                exec(example, names)
+                assert names["out"].isfinite().all()
+    assert names["pages"].any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())

@@ -48,7 +48,7 @@ def without_float64_gates(holder: T) -> T:
                 changes[name] = narrowed
     if not changes:
         return holder
-    return holder._replace(**changes) if isinstance(holder, Layer) else replace(holder, **changes)  # type: ignore[return-value, type-var]
+    return holder._replace(**changes) if isinstance(holder, Layer) else replace(holder, **changes)  # type: ignore[type-var]
 
 
 def _has_float64_parameter(call: DecodeCall) -> bool:
