@@ -14,10 +14,10 @@ struct PrefillArguments {
   Rows initial, final, checkpoint;
   View<2> checkpoint_positions;  // [N, C]
   Gate gate;
-  int64_t tokens, sequences, heads, value_heads, checkpoint_entries;
-  int64_t normalize_qk;
+  Int tokens, sequences, heads, value_heads, checkpoint_entries;
+  Int normalize_qk;
   double scale;
-  int64_t multiprocessors;
+  Int multiprocessors;
 };
 
 }  // namespace pla

@@ -59,26 +59,34 @@ __device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragmen
   }
 }
 
-template <int kRow>
-__device__ __forceinline__ void invert_tile_row(Triangles& triangles) {
+// A warp joins in at its own row, so that all three run one copy of the code.
+__device__ __forceinline__ void invert_tile_row(Triangles& triangles, int row) {
+  constexpr int kLastRow = kChunkTiles - 1;
   const uint32_t base = triangles.fragment_address(lane_index());
-  SplitFragment inverse[kRow + 1];
-  float sums[kRow][8] = {};
-  inverse[kRow] = load_split(base + Triangles::tile_offset(kRow, kRow));
+  // A tile's registers hold its sum, and then its part of T.
+  struct Sum {
+    float values[8];
+  } tiles[kChunkTiles] = {};
 #pragma unroll
-  for (int m = kRow; m > 0; --m) {
+  for (int m = kLastRow; m > 0; --m) {
+    if (m > row) continue;
+    if (m == row) tiles[m] = bit_cast<Sum>(load_split(base + Triangles::tile_offset(m, m)));
 #pragma unroll
-    for (int j = m - 1; j >= 0; --j) multiply_add(sums[j], inverse[m], base + Triangles::tile_offset(m, j));
-    float finished[8] = {};
-    multiply_add(finished, split_tile(sums[m - 1]), base + Triangles::tile_offset(m - 1, m - 1));
-    inverse[m - 1] = split_tile(finished);
+    for (int j = m - 1; j >= 0; --j) {
+      multiply_add(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
+    }
+    Sum finished = {};
+    multiply_add(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
+    tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
   }
 
   ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);  // the lower rows have read this row's N
 #pragma unroll
-  for (int j = 0; j < kRow; ++j) {
-    ptx::store_fragment(base + Triangles::tile_offset(kRow, j) + Triangles::kInverseHigh, inverse[j].high);
-    ptx::store_fragment(base + Triangles::tile_offset(kRow, j) + Triangles::kInverseLow, inverse[j].low);
+  for (int j = 0; j < kLastRow; ++j) {
+    if (j >= row) break;
+    const SplitFragment inverse = bit_cast<SplitFragment>(tiles[j]);
+    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
+    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
   }
 }
 
@@ -92,9 +100,7 @@ __device__ __forceinline__ void run_invert(Shared<Config>& shared, int row) {
     Triangles& triangles = shared.triangles(turn);
     if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
     ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
-    if (row == 1) invert_tile_row<1>(triangles);
-    else if (row == 2) invert_tile_row<2>(triangles);
-    else invert_tile_row<3>(triangles);
+    invert_tile_row(triangles, row);
     ptx::fence_async_proxy();
     shared.inverted[stage].arrive_as_warp();
   }

@@ -68,16 +68,18 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
   cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Config>));
   if (error != cudaSuccess) return cudaGetErrorString(error);
 
-  Params params = {.call = call, .activation = Activation(call.gate), .scale = static_cast<float>(call.scale)};
-  if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads) &&
-                       encode_token_map(params.k_map, call.k, call.tokens, call.heads) &&
-                       encode_token_map(params.v_map, call.v, call.tokens, call.value_heads) &&
-                       encode_token_map(params.out_map, call.out, call.tokens, call.value_heads))) {
+  Params params = {.call = call, .activation = Activation(call.gate), .scale = static_cast<float>(call.scale), .group = static_cast<uint32_t>(call.value_heads / call.heads),
+ .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
+ .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
+  if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads, 1) &&
+                       encode_token_map(params.k_map, call.k, call.tokens, call.heads, 1) &&
+                       encode_token_map(params.v_map, call.v, call.tokens, call.value_heads, Config::kScanGroups) &&
+                       encode_token_map(params.out_map, call.out, call.tokens, call.value_heads, Config::kScanGroups))) {
     return "the driver refused a tensor map for q, k, v or out";
   }
   void* arguments[] = {&params};
   // Blocks without an item still help to clear the rows that belong to no sequence.
-  const int blocks = std::clamp(call.sequences * call.value_heads * Config::kBlocksPerHead,
+  const int blocks = std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
                                 std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
   error = cudaLaunchKernel(kernel, blocks, kGroups * kGroupThreads, arguments, sizeof(Shared<Config>), stream);
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -90,6 +92,6 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                                                                          cudaStream_t stream) {
   using namespace pla::prefill;
   // Half a head takes less time per chunk, but prepares each chunk twice: it pays only with idle multiprocessors.
-  const bool halves = 2 * call->sequences * call->value_heads <= call->multiprocessors;
+  const bool halves = int64_t{2} * call->sequences * call->value_heads <= call->multiprocessors;
   return halves ? launch<Config<PLA_ELEMENT, 1>>(*call, stream) : launch<Config<PLA_ELEMENT, 2>>(*call, stream);
 }

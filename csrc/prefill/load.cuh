@@ -3,55 +3,65 @@
 
 #include "prefill/schedule.cuh"
 #include "prefill/state.cuh"
-#include "prefill/token_map.cuh"
 
 namespace pla::prefill {
 
 // Any decay below this is zero in fp32. The floor keeps -inf out of the differences of running sums.
 constexpr float kLogDecayFloor = -128.0f;
 
-// A padded sequence loads no token, so it computes zeros whatever its inputs hold.
-__device__ __forceinline__ int tokens_to_load(const Chunk& chunk) {
-  return chunk.flags & Chunk::kPadding ? 0 : chunk.length;
-}
+// The gates of a lane's two neighbouring tokens, fetched before a stage is free and activated after.
+class ChunkGates {
+ public:
+  // Once for each sequence and head.
+  __device__ __forceinline__ void open(const PrefillArguments& call, int token, int head) {
+    g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, token + 2 * lane_index(), head)));
+    beta_address_ = static_cast<const char*>(float_address(call.beta, offset_of(call.beta, token + 2 * lane_index(), head)));
+    if (call.gate.kind == kActivated) return;
+    a_log_ = fetch_float(call.gate.a_log, offset_of(call.gate.a_log, head));
+    dt_bias_ = fetch_float(call.gate.dt_bias, offset_of(call.gate.dt_bias, head, 0));
+  }
 
-// A lane's two neighbouring tokens.
-struct RawGates {
-  uint32_t g[2], beta[2], a_log, dt_bias;
+  // For each chunk in turn.
+  __device__ __forceinline__ void fetch(const Params& params, int tokens) {
+    present_ = tokens - 2 * lane_index();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i < present_) {
+        g_[i] = ptx::load_word_or_half(g_address_ + i * params.g_token_bytes, params.call.g.dtype == kFloat32);
+        beta_[i] = ptx::load_word_or_half(beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype == kFloat32);
+      }
+    }
+    g_address_ += kChunk * params.g_token_bytes;
+    beta_address_ += kChunk * params.beta_token_bytes;
+  }
+
+  __device__ __forceinline__ void publish(const Params& params, Coefficients& coefficients) const;
+
+ private:
+  const char *g_address_, *beta_address_;
+  uint32_t g_[2] = {}, beta_[2] = {}, a_log_ = 0, dt_bias_ = 0;
+  int present_;
 };
 
-__device__ __forceinline__ RawGates fetch_gates(const PrefillArguments& call, const Chunk& chunk) {
-  RawGates raw = {};
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int index = 2 * lane_index() + i;
-    if (index < tokens_to_load(chunk)) {
-      const int64_t token = chunk.token + index;
-      raw.g[i] = fetch_float(call.g, token * call.g.stride[0] + chunk.head * call.g.stride[1]);
-      raw.beta[i] = fetch_float(call.beta, token * call.beta.stride[0] + chunk.head * call.beta.stride[1]);
-    }
-  }
-  if (call.gate.kind != kActivated && chunk.length) {
-    raw.a_log = fetch_float(call.gate.a_log, chunk.head * call.gate.a_log.stride[0]);
-    raw.dt_bias = fetch_float(call.gate.dt_bias, chunk.head * call.gate.dt_bias.stride[0]);
-  }
-  return raw;
-}
-
-__device__ __forceinline__ void publish_gates(const Params& params, const Chunk& chunk, const RawGates& raw,
-                                              Coefficients& coefficients) {
+__device__ __forceinline__ void ChunkGates::publish(const Params& params, Coefficients& coefficients) const {
   const PrefillArguments& call = params.call;
   const int lane = lane_index();
-  const float rate = __expf(decode_float(raw.a_log, call.gate.a_log.dtype));
-  const float dt_bias = decode_float(raw.dt_bias, call.gate.dt_bias.dtype);
-  float log_decay[2];
+  float log_decay[2] = {decode_float(g_[0], call.g.dtype), decode_float(g_[1], call.g.dtype)};
+  float beta[2] = {decode_float(beta_[0], call.beta.dtype), decode_float(beta_[1], call.beta.dtype)};
+  if (params.activation.kind != kActivated) {
+    const float rate = fast_exp(decode_float(a_log_, call.gate.a_log.dtype));
+    const float dt_bias = decode_float(dt_bias_, call.gate.dt_bias.dtype);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      log_decay[i] = params.activation.log_decay(log_decay[i], rate, dt_bias);
+      beta[i] = params.activation.beta(beta[i]);
+    }
+  }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const bool present = 2 * lane + i < tokens_to_load(chunk);
-    const float g = kLog2E * params.activation.log_decay(decode_float(raw.g[i], call.g.dtype), rate, dt_bias);
-    const float beta = params.activation.beta(decode_float(raw.beta[i], call.beta.dtype));
-    log_decay[i] = !present ? 0.0f : g < kLogDecayFloor ? kLogDecayFloor : g;  // NaN passes, unlike in fmaxf
-    coefficients.value[2 * lane + i] = present ? beta : 0.0f;
+    const float g = kLog2E * log_decay[i];
+    log_decay[i] = i >= present_ ? 0.0f : g < kLogDecayFloor ? kLogDecayFloor : g;  // NaN passes, unlike in fmaxf
+    (&coefficients.value[2 * lane])[i] = i < present_ ? beta[i] : 0.0f;
   }
   float sum = log_decay[0] + log_decay[1];
 #pragma unroll
@@ -60,41 +70,33 @@ __device__ __forceinline__ void publish_gates(const Params& params, const Chunk&
     if (lane >= distance) sum += earlier;
   }
   const float before = __shfl_up_sync(kAllLanes, sum, 1);
-  coefficients.log_decay[2 * lane] = (lane ? before : 0.0f) + log_decay[0];
-  coefficients.log_decay[2 * lane + 1] = sum;
+  reinterpret_cast<float2&>(coefficients.log_decay[2 * lane]) = {(lane ? before : 0.0f) + log_decay[0], sum};
 }
 
 template <typename Config>
 __device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared, Turn turn,
-                                                         const Chunk& chunk) {
-  const int head = chunk.head / (static_cast<int>(params.call.value_heads) / static_cast<int>(params.call.heads));
+                                                         int4 value_box, int key_head) {
   ptx::Barrier& loaded = shared.loaded[turn.stage()];
   loaded.expect_bytes(sizeof(KeysAndQueries));
 #pragma unroll
   for (int panel = 0; panel < kHeadPanels; ++panel) {
-    const int4 box = box_at(chunk.token, tokens_to_load(chunk), head, panel);
+    const int4 box = {value_box.x, panel, key_head, value_box.w};
     ptx::tma_load(&shared.keys_and_queries[turn.stage()].panel[panel].k, params.k_map, box, loaded);
     ptx::tma_load(&shared.keys_and_queries[turn.stage()].panel[panel].q, params.q_map, box, loaded);
   }
   // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
-#pragma unroll
-  for (int group = 0; group < Config::kScanGroups; ++group) {
-    ptx::tma_prefetch_l2(params.v_map, box_at(chunk.token, tokens_to_load(chunk), chunk.head, chunk.first_panel + group));
-  }
+  ptx::tma_prefetch_l2(params.v_map, value_box);
 }
 
 template <typename Config>
 __device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn turn) {
-  const Chunk chunk = shared.chunk[turn.stage()];
+  const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
   if (chunk.length && ptx::elect_one()) {
+    const int4 box = chunk.load_box;
     ptx::tma_wait_store_reads();
-    loaded.expect_bytes(Config::kScanGroups * sizeof(Panel));
-#pragma unroll
-    for (int group = 0; group < Config::kScanGroups; ++group) {
-      const int4 box = box_at(chunk.token, tokens_to_load(chunk), chunk.head, chunk.first_panel + group);
-      ptx::tma_load(&shared.values[turn.value_stage()][group], params.v_map, box, loaded);
-    }
+    loaded.expect_bytes(sizeof(shared.values[0]));
+    ptx::tma_load(shared.values[turn.value_stage()], params.v_map, box, loaded);
   }
   loaded.arrive_as_warp();
 }
@@ -104,11 +106,7 @@ __device__ __forceinline__ void store_output(const Params& params, Shared<Config
   const Chunk chunk = shared.chunk[turn.stage()];
   shared.scanned[turn.stage()].wait(turn.phase());
   if (chunk.length && ptx::elect_one()) {
-#pragma unroll
-    for (int group = 0; group < Config::kScanGroups; ++group) {
-      const int4 box = box_at(chunk.token, chunk.length, chunk.head, chunk.first_panel + group);
-      ptx::tma_store(params.out_map, box, &shared.values[turn.value_stage()][group]);
-    }
+    ptx::tma_store(params.out_map, chunk.store_box, shared.values[turn.value_stage()]);
     ptx::tma_commit_stores();
   }
   __syncwarp();
@@ -118,26 +116,27 @@ __device__ __forceinline__ void store_output(const Params& params, Shared<Config
 template <typename Config>
 __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& shared) {
   Schedule<Config> schedule;
+  ChunkGates gates;
   for (Turn turn = {0};; ++turn.count) {
-    schedule.advance(params.call);
+    schedule.advance(params);
     const Chunk& chunk = schedule.chunk;
-    const RawGates gates = fetch_gates(params.call, chunk);
+    if (chunk.flags & Chunk::kFirst) {
+      gates.open(params.call, schedule.token, chunk.head);
+      if (chunk.initial_row != kNoRow && ptx::elect_one()) prefetch_state(params.call.initial.pool, chunk.initial_row, chunk.head);
+    }
+    gates.fetch(params, schedule.tokens_to_load());
 
     if (turn.count >= kStages) {
       if (shared.chunk[turn.stage()].flags & Chunk::kEnd) break;
       store_output(params, shared, {turn.count - kStages});
     }
     if (ptx::elect_one()) {
-      if (chunk.length) request_keys_and_queries(params, shared, turn, chunk);
+      if (chunk.length) request_keys_and_queries(params, shared, turn, chunk.load_box, schedule.key_head);
       shared.chunk[turn.stage()] = chunk;
     }
-    publish_gates(params, chunk, gates, shared.coefficients[turn.stage()]);
-    shared.loaded[turn.stage()].arrive_as_warp();
-
     if (turn.count >= kStages - kValueStages) request_values(params, shared, {turn.count - (kStages - kValueStages)});
-    if (chunk.flags & Chunk::kFirst && chunk.initial_row != kNoRow && ptx::elect_one()) {
-      prefetch_state(params.call.initial.pool, chunk.initial_row, chunk.head);
-    }
+    gates.publish(params, shared.coefficients[turn.stage()]);
+    shared.loaded[turn.stage()].arrive_as_warp();
   }
   ptx::tma_wait_store_reads();
 }

@@ -35,6 +35,8 @@ struct Params {
   PrefillArguments call;
   Activation activation;
   float scale;
+  uint32_t group;  // value heads for each key head
+  int64_t g_token_bytes, beta_token_bytes;
 };
 
 // A block that scans half a head has a warpgroup to spare, and prepares two chunks at a time with it.
@@ -55,15 +57,15 @@ struct Config {
 
 // One unit of work. The loader alone knows the schedule; the other roles follow these.
 struct alignas(16) Chunk {
-  enum Flags : uint8_t { kFirst = 1, kLast = 2, kPadding = 4, kEnd = 8 };
+  enum Flags { kFirst = 1, kLast = 2, kPadding = 4, kEnd = 8 };
 
-  int token;     // the first, counted in the packed batch
-  int position;  // tokens of the sequence up to this chunk's end
+  int flags;
+  int length;
+  int position;     // tokens of the sequence up to this chunk's end
+  int first_panel;  // of this block's value channels
   int sequence, head;
   int initial_row, final_row;
-  uint8_t length;
-  uint8_t first_panel;  // of this block's value channels
-  uint8_t flags;
+  int4 load_box, store_box;  // of the values and of the output
 };
 
 // 64 tokens x 64 channels. The 16-byte piece p of row r lies at piece p ^ (r % 8).

@@ -39,7 +39,7 @@ __device__ __forceinline__ float rescale_rows(Panel& first_panel, int warp, bool
     const float squared_norm = __shfl_sync(kAllLanes, own, 4 * row + row / 2);
     const int exponent = max((exponent_of(squared_norm) >> 1) + 1, kLeastExponent);
     shrink[strip] = bit_cast<Pair<Element>>(pack<Element>(power_of_two(-exponent), power_of_two(-exponent)));
-    factor[strip] = power_of_two(exponent) * (normalize ? rsqrtf(squared_norm + kNormEpsilon) : 1.0f);
+    factor[strip] = power_of_two(exponent) * (normalize ? ptx::rsqrt(squared_norm + kNormEpsilon) : 1.0f);
   }
 
 #pragma unroll
@@ -57,8 +57,9 @@ __device__ __forceinline__ float rescale_rows(Panel& first_panel, int warp, bool
 
 __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, int warp,
                                                      float key_factor, float output_factor) {
-  if (lane_index() % 4 >= 2) return;
-  const int token = warp * kTile + tile_row(2 * lane_index());
+  const uint32_t lane = ptx::opaque(lane_index());
+  if (lane % 4 >= 2) return;
+  const int token = warp * kTile + tile_row(2 * lane, lane);
   const float log_decay = coefficients.log_decay[token];
   const float from_start = ptx::exp2(log_decay);
   const float value = coefficients.value[token] * key_factor;
@@ -71,37 +72,48 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
 }
 
 // Writes P and -A from the products K K^T and K Q^T. These are transposed: a row is the earlier token.
-__device__ __forceinline__ void publish_scores(const float (&products)[64], Coefficients& coefficients,
+__device__ __forceinline__ void publish_scores(float (&products)[64], Coefficients& coefficients,
                                                Triangles& triangles, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   const float earlier[2] = {coefficients.log_decay[warp * kTile + tile_row(0, lane)],
                             coefficients.log_decay[warp * kTile + tile_row(2, lane)]};
   const uint32_t column = triangles.fragment_address<true>(lane) + Triangles::tile_offset(0, warp);
-#pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    if (tile < warp) continue;
+  // A loop cannot index registers, so the tiles move up to the last place in turn.
+  float* const couplings = products + 8 * (kChunkTiles - 1);
+  float* const scores = couplings + 8 * kChunkTiles;
+#pragma unroll 1
+  for (int tile = kChunkTiles - 1;; --tile) {
     const PerToken::Columns later = coefficients.log_decay.columns(tile, lane);
-    const uint32_t address = column + tile * Triangles::kTileBytes;
-    float scores[8], couplings[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const bool causal = tile > warp || tile_column(i, lane) >= tile_row(i, lane);
-      const float decay = ptx::exp2(causal ? later[i] - earlier[i / 2 % 2] : -INFINITY);
-      scores[i] = decay * products[8 * (kChunkTiles + tile) + i];
-      couplings[i] = decay * products[8 * tile + i];
+      const float decay = ptx::exp2(later[i] - earlier[i / 2 % 2]);
+      scores[i] *= decay;
+      couplings[i] *= decay;
     }
-    ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
-
     const PerToken::Columns strengths = coefficients.strength.columns(tile, lane);
 #pragma unroll
     for (int i = 0; i < 8; ++i) couplings[i] *= strengths[i];
+
+    const uint32_t address = column + tile * Triangles::kTileBytes;
     if (tile == warp) {
+      float* diagonal = triangles.diagonal_row(tile, tile_column(0, lane)) + tile_row(0, lane);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) triangles.diagonal_row(tile, tile_column(i, lane))[tile_row(i, lane)] = couplings[i];
-    } else {
-      const SplitFragment split = split_tile(couplings);
-      ptx::store_fragment<true>(address + Triangles::kInverseHigh, split.high);
-      ptx::store_fragment<true>(address + Triangles::kInverseLow, split.low);
+      for (int i = 0; i < 8; ++i) {
+        if (tile_column(i, lane) < tile_row(i, lane)) scores[i] = 0.0f;
+        // Only the part below the diagonal is read.
+        diagonal[i / 4 * Triangles::kStripBytes / sizeof(float) + i % 2 * kTile + i / 2 % 2 * 8] = couplings[i];
+      }
+      ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+      return;
+    }
+    ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+    const SplitFragment split = split_tile(couplings);
+    ptx::store_fragment<true>(address + Triangles::kInverseHigh, split.high);
+    ptx::store_fragment<true>(address + Triangles::kInverseLow, split.low);
+#pragma unroll
+    for (int i = 7; i >= -8 * (kChunkTiles - 2); --i) {
+      couplings[i] = couplings[i - 8];
+      scores[i] = scores[i - 8];
     }
   }
 }
@@ -118,8 +130,12 @@ __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>
     }
 
     KeysAndQueries& tiles = shared.keys_and_queries[stage];
-    const float key_factor = rescale_rows<Element>(tiles.panel[0].k, warp, params.call.normalize_qk);
-    const float query_factor = rescale_rows<Element>(tiles.panel[0].q, warp, params.call.normalize_qk);
+    float key_factor, query_factor = 0.0f;
+#pragma unroll 1
+    for (Panel* rows = &tiles.panel[0].k; rows <= &tiles.panel[0].q; ++rows) {
+      key_factor = query_factor;
+      query_factor = rescale_rows<Element>(*rows, warp, params.call.normalize_qk);
+    }
     publish_coefficients(shared.coefficients[stage], warp, key_factor, params.scale * query_factor);
     ptx::fence_async_proxy();
     ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);

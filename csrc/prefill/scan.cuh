@@ -54,22 +54,10 @@ __device__ __forceinline__ void start_update(State& state, const Fragment (&writ
   ptx::wgmma_commit();
 }
 
-// Never below what rounds to zero in fp16, since the fp32 state may hold that much.
-__device__ __forceinline__ float largest_magnitude(const Fragment (&fragments)[kHeadTiles]) {
-  half2 largest[2] = {__float2half2_rn(0x1p-24f), __float2half2_rn(0x1p-24f)};
-#pragma unroll
-  for (int i = 0; i < 4 * kHeadTiles; ++i) {
-    largest[i % 2] = __hmax2(largest[i % 2], __habs2(bit_cast<half2>(fragments[i / 4].quarter[i % 4])));
-  }
-  const half2 both = __hmax2(largest[0], largest[1]);
-  return __half2float(__hmax(both.x, both.y));
-}
-
-// Turns the predictions S K^T into the residuals R, and returns the lane's largest.
+// Turns the predictions S K^T into the residuals R.
 template <typename Element>
-__device__ __forceinline__ float subtract_from_values(TokenTiles& residuals, uint32_t values_address, float scale,
+__device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, uint32_t values_address, float scale,
                                                       const Coefficients& coefficients) {
-  float largest[2] = {};
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile) {
     const Fragment values = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
@@ -79,10 +67,8 @@ __device__ __forceinline__ float subtract_from_values(TokenTiles& residuals, uin
       const float2 pair = unpack<Element>(values.quarter[i / 2]);
       float& residual = residuals[8 * tile + i];
       residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x) - prediction[i] * residual;
-      largest[i % 2] = fmaxf(largest[i % 2], fabsf(residual));
     }
   }
-  return fmaxf(largest[0], largest[1]);
 }
 
 __device__ __forceinline__ void scale_columns(TokenTiles& tiles, const PerToken& factors, float common = 1.0f) {
@@ -133,10 +119,11 @@ __device__ __forceinline__ void scan_chunk(State& state, Shared<Config>& shared,
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
   ptx::wgmma_wait<kEarlyQueries>();
   ptx::pin(residuals);
-  const float largest_residual =
-      subtract_from_values<Element>(residuals, values_address, power_of_two(state.exponent), coefficients);
-  const float rescale = state.follow(fmaxf(largest_residual, largest_state));
-  if (rescale != 1.0f) {
+  subtract_from_values<Element>(residuals, values_address, power_of_two(state.exponent), coefficients);
+  const float largest = warp_max(fmaxf(largest_magnitude(residuals), largest_state));
+  float rescale = 1.0f;
+  if (!State::in_range(largest)) [[unlikely]] {
+    rescale = state.follow(largest);
 #pragma unroll
     for (float& residual : residuals) residual *= rescale;
   }

@@ -2,43 +2,50 @@
 #pragma once
 
 #include "common/scalars.cuh"
-#include "prefill/pipeline.cuh"
+#include "prefill/token_map.cuh"
 
 namespace pla::prefill {
 
 // Offsets are clamped to the batch, so that bad ones cannot reach other memory.
 __device__ __forceinline__ int2 fetch_offset(const PrefillArguments& call, int index) {
-  return fetch_index(call.cu_seqlens, index * call.cu_seqlens.stride[0], index == 0 ? 0 : call.tokens);
+  return fetch_index(call.cu_seqlens, offset_of(call.cu_seqlens, index), index == 0 ? 0 : call.tokens);
 }
 
 __device__ __forceinline__ int decode_offset(int2 words, const PrefillArguments& call) {
-  return min(max(decode_index(words, call.cu_seqlens.dtype), 0), static_cast<int>(call.tokens));
+  return min(max(decode_index(words, call.cu_seqlens.dtype), 0), call.tokens);
 }
 
 template <typename Config>
 class Schedule {
  public:
   Chunk chunk = {.flags = Chunk::kLast};
+  int token = 0;  // the chunk's first, counted in the packed batch
+  int key_head = 0;
 
-  // Moves to the next chunk. After the last one, `chunk` has the flag kEnd.
-  __device__ __forceinline__ void advance(const PrefillArguments& call) {
-    if (chunk.flags & Chunk::kEnd) return;
+  // A padded sequence loads no token, so it computes zeros whatever its inputs hold.
+  __device__ __forceinline__ int tokens_to_load() const { return chunk.flags & Chunk::kPadding ? 0 : chunk.length; }
+
+  // Moves to the next chunk. After the last one, `chunk` is empty and has the flag kEnd.
+  __device__ __forceinline__ void advance(const Params& params) {
+    const PrefillArguments& call = params.call;
     if (chunk.flags & Chunk::kLast) {
       const uint32_t items = call.sequences * call.value_heads * Config::kBlocksPerHead;
       bool found = false;
       for (; !found && next_item_ < items; next_item_ += gridDim.x) found = open(call, next_item_);
+      key_head = chunk.head / params.group;
       if (!found) {
         chunk.flags = Chunk::kEnd;
-        chunk.length = 0;
-        return;
+        end_ = token;
       }
     } else {
-      chunk.token += kChunk;
+      token += kChunk;
       chunk.flags &= ~Chunk::kFirst;
     }
-    chunk.length = min(end_ - chunk.token, kChunk);
+    chunk.length = min(end_ - token, kChunk);
     chunk.position += chunk.length;
-    if (chunk.token + chunk.length == end_) chunk.flags |= Chunk::kLast;
+    if (token + chunk.length == end_) chunk.flags |= Chunk::kLast;
+    chunk.load_box = box_at(token, tokens_to_load(), chunk.head, chunk.first_panel);
+    chunk.store_box = box_at(token, chunk.length, chunk.head, chunk.first_panel);
   }
 
  private:
@@ -52,12 +59,12 @@ class Schedule {
     const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
     const int2 initial = fetch_row(call.initial, n), final = fetch_row(call.final, n);
     const auto* has_initial_state = static_cast<const uint8_t*>(call.has_initial_state.data);
-    const bool continues = !has_initial_state || __ldg(has_initial_state + n * call.has_initial_state.stride[0]);
+    const bool continues = !has_initial_state || __ldca(has_initial_state + offset_of(call.has_initial_state, n));
 
     const int row = decode_row(initial, call.initial);
     const bool padding = row == kNoRow;
-    chunk.token = decode_offset(begin, call);
-    end_ = max(decode_offset(end, call), chunk.token);
+    token = decode_offset(begin, call);
+    end_ = max(decode_offset(end, call), token);
     chunk.position = 0;
     chunk.sequence = n;
     chunk.head = head_item % value_heads;
@@ -65,7 +72,7 @@ class Schedule {
     chunk.final_row = padding ? kNoRow : decode_row(final, call.final);
     chunk.first_panel = item % Config::kBlocksPerHead;
     chunk.flags = Chunk::kFirst | (padding ? Chunk::kPadding : 0);
-    return end_ > chunk.token || chunk.final_row != kNoRow;
+    return end_ > token || chunk.final_row != kNoRow;
   }
 };
 

@@ -17,15 +17,38 @@ struct State {
   float values[8 * kHeadTiles];
   int exponent;
 
-  // Takes the lane's largest scaled magnitude. Returns the factor, the same for the warp, that scaled data now need.
+  // Both take the warp's largest scaled magnitude.
+  __device__ __forceinline__ static bool in_range(float largest) {
+    return largest >= (1 << kLeast) && largest < (2 << kMost);
+  }
+
+  // Moves the exponent, and returns the factor that scaled data now need.
   __device__ __forceinline__ float follow(float largest) {
-    const int octave = exponent_of(warp_max(largest));
-    if (octave >= kLeast && octave <= kMost) return 1.0f;
-    const int shift = max(kLeastExponent - exponent, min(min(kTarget - octave, 126), kMostExponent - exponent));
+    const int shift = max(kLeastExponent - exponent, min(min(kTarget - exponent_of(largest), 126), kMostExponent - exponent));
     exponent += shift;
     return power_of_two(shift);
   }
 };
+
+template <int kCount>
+__device__ __forceinline__ float largest_magnitude(const float (&values)[kCount]) {
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
+  return fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+}
+
+// Never below what rounds to zero in fp16, since the fp32 values may have been that much.
+template <int kCount>
+__device__ __forceinline__ float largest_magnitude(const Fragment (&fragments)[kCount]) {
+  half2 largest[2] = {__float2half2_rn(0x1p-24f), __float2half2_rn(0x1p-24f)};
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    largest[i % 2] = __hmax2(largest[i % 2], __habs2(bit_cast<half2>(fragments[i / 4].quarter[i % 4])));
+  }
+  const half2 both = __hmax2(largest[0], largest[1]);
+  return __half2float(__hmax(both.x, both.y));
+}
 
 // Calls visit(i, address, step) for each pair values[i], values[i + 1], which lie `step` elements apart in the pool.
 template <typename Stored, bool kKeysLast, typename Visitor>
@@ -89,11 +112,8 @@ __device__ __forceinline__ void load_state(State& state, const View<4>& pool, in
     load_as<half>(state, pool, row, head, first_channel);
   }
 
-  float largest = 0.0f;
-#pragma unroll
-  for (float value : state.values) largest = fmaxf(largest, fabsf(value));
   state.exponent = 0;
-  const float factor = state.follow(largest);
+  const float factor = state.follow(warp_max(largest_magnitude(state.values)));
 #pragma unroll
   for (float& value : state.values) value *= factor;
 }

@@ -11,8 +11,9 @@
 
 namespace pla::prefill {
 
+// The box of some tokens of a head, from this panel on.
 __device__ __forceinline__ int4 box_at(int token, int length, int head, int panel) {
-  return {panel * kPanel, kChunk - length, head, token + length};
+  return {kChunk - length, panel, head, token + length};
 }
 
 inline auto tensor_map_encoder() {
@@ -24,16 +25,16 @@ inline auto tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
 }
 
-inline bool encode_token_map(CUtensorMap& map, const View<2>& view, int64_t tokens, int64_t heads) {
+inline bool encode_token_map(CUtensorMap& map, const View<2>& view, int64_t tokens, int64_t heads, cuuint32_t panels) {
   // The stride of an axis of one element is arbitrary, and may be one that TMA refuses.
   const cuuint64_t token_bytes = tokens > 1 ? 2 * view.stride[0] : 0;
   const cuuint64_t head_bytes = heads > 1 ? 2 * view.stride[1] : 0;
-  const cuuint64_t sizes[] = {kHeadDim, kChunk, static_cast<cuuint64_t>(heads), static_cast<cuuint64_t>(tokens + 1)};
-  const cuuint64_t strides[] = {token_bytes, head_bytes, token_bytes};
-  const cuuint32_t box[] = {kPanel, kChunk, 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint64_t sizes[] = {kPanel, kChunk, kHeadPanels, static_cast<cuuint64_t>(heads), static_cast<cuuint64_t>(tokens + 1)};
+  const cuuint64_t strides[] = {token_bytes, kRowBytes, head_bytes, token_bytes};
+  const cuuint32_t box[] = {kPanel, kChunk, panels, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   void* const origin = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) - kChunk * token_bytes);
   const auto encode = tensor_map_encoder();
-  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, origin, sizes, strides, box, steps,
+  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, origin, sizes, strides, box, steps,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }

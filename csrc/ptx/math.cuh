@@ -3,12 +3,17 @@
 
 namespace pla::ptx {
 
-// One instruction, 2 ulp. Results below 2^-126 are zero.
-__device__ __forceinline__ float exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
+// One instruction each, within 2 ulp. They take and give numbers below 2^-126 as zero.
+#define PLA_APPROXIMATE(NAME, INSTRUCTION)                       \
+  __device__ __forceinline__ float NAME(float x) {               \
+    float y;                                                     \
+    asm(INSTRUCTION ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                                    \
+  }
+PLA_APPROXIMATE(exp2, "ex2")
+PLA_APPROXIMATE(rsqrt, "rsqrt")
+PLA_APPROXIMATE(reciprocal, "rcp")
+#undef PLA_APPROXIMATE
 
 // Hides where a value came from, so that what is derived from it is neither hoisted out of a loop into scarce
 // registers nor multiplied out again.

@@ -1,4 +1,4 @@
-// Bulk copies between global and shared memory. Coordinates are innermost first.
+// Bulk copies between global and shared memory. Maps have five axes, and a box starts at 0 in the innermost.
 #pragma once
 
 #include <cuda.h>
@@ -9,14 +9,14 @@ namespace pla::ptx {
 
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int4 at, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4, %5}], [%6];"
       :
       : "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier))
       : "memory");
 }
 
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, int4 at, const void* from) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3, %4}], [%5];"
                :
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(from))
                : "memory");
@@ -28,7 +28,7 @@ __device__ __forceinline__ void tma_commit_stores() { asm volatile("cp.async.bul
 __device__ __forceinline__ void tma_wait_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 __device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];"
                :
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
