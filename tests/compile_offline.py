@@ -80,8 +80,8 @@ def keyword_defaults(operator):
 
 def compile_launches(launches, **options):
     return [
-        summarize(launch.kernel.warmup(*launch.arguments, grid=(1,), num_warps=launch.warps, **options))
-        for launch in launches
+        summarize(kernel.warmup(*arguments, grid=(1,), num_warps=warps, **{"num_stages": stages} | options))
+        for kernel, _, arguments, warps, stages in launches
     ]
 
 

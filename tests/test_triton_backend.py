@@ -33,7 +33,7 @@ def test_the_kernels_compile_within_99_kib(capability):
     calls = [{"key_dim": key, "value_dim": value, "dtype": dtype} for key, value, dtype in shapes]
     calls += [calls[0] | {"every_option": True}, {"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
     for call, kernels in zip(calls, compile_offline(capability, calls), strict=True):
-        assert len(kernels) == 3
+        assert len(kernels) == 4
         assert 0 < max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
 
 

@@ -1,4 +1,4 @@
-"""Allocates the scratch of a prefill call and launches its three kernels: plan, prepare, scan."""
+"""Allocates the scratch of a prefill call and launches its four kernels: plan, rescale, prepare, scan."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -13,6 +13,7 @@ from pla.kernels.dtypes import without_float64_gates
 from pla.kernels.triton.numerics import ACTIVATED, BOUNDED, SOFTPLUS
 from pla.kernels.triton.plan import CHUNK_FIELDS, SEQUENCE_FIELDS, plan_kernel
 from pla.kernels.triton.prepare import COEFFICIENTS, TRIANGLES, prepare_kernel
+from pla.kernels.triton.rescale import FACTORS, rescale_kernel
 from pla.kernels.triton.scan import scan_kernel
 
 
@@ -30,6 +31,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[object, ...]
     warps: int
+    stages: int = 1
 
 
 def choose_tiling(key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
@@ -39,8 +41,8 @@ def choose_tiling(key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
     return Tiling(
         chunk=32 if wide or dtype is torch.float32 else 64,
         key_block=key_block,
-        value_block=min(next_power_of_two(value_dim), 32 if wide else 64),
-        stages=2,
+        value_block=min(next_power_of_two(value_dim), 32),
+        stages=2 if wide and dtype is torch.float32 else 3,
         prepare_warps=4,
         scan_warps=4,
     )
@@ -48,9 +50,9 @@ def choose_tiling(key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
 
 def launch_prefill(call: PrefillCall) -> None:
     with torch.cuda.device(call.q.device) if call.q.is_cuda else nullcontext():
-        for kernel, programs, arguments, warps in prefill_launches(call):
+        for kernel, programs, arguments, warps, stages in prefill_launches(call):
             if programs:
-                kernel[(programs,)](*arguments, num_warps=warps)
+                kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
 
 
 def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
@@ -77,12 +79,21 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         warps=1,
     )  # fmt: skip
 
-    queries = q.new_empty((tokens, heads, tiling.key_block), dtype=torch.float16)
+    queries = q.new_empty((chunks, heads, tiling.chunk, tiling.key_block), dtype=torch.float16)
+    copies = (queries, torch.empty_like(queries), torch.empty_like(queries) if q.dtype is torch.float32 else None)
+    factors = q.new_empty((chunks, heads, FACTORS.value, tiling.chunk), dtype=torch.float32)
+    yield Launch(
+        rescale_kernel,
+        chunks * heads,
+        (
+            chunk_table, q, k, q.stride(), k.stride(), *copies, factors,
+            tokens, heads, call.scale, int(call.normalize_qk), key_dim, tiling.key_block, tiling.chunk,
+        ),
+        warps=4,
+    )  # fmt: skip
+
     prepared = (
-        queries,
-        torch.empty_like(queries),
-        torch.empty_like(queries) if q.dtype is torch.float32 else None,
-        q.new_empty((value_heads, tokens, TRIANGLES.value, tiling.chunk), dtype=torch.float16),
+        q.new_empty((chunks, value_heads, TRIANGLES.value, tiling.chunk**2), dtype=torch.float16),
         q.new_empty((chunks, value_heads, COEFFICIENTS.value, tiling.chunk), dtype=torch.float32),
     )
     gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
@@ -90,10 +101,10 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         prepare_kernel,
         chunks * value_heads,
         (
-            chunk_table, q, k, g, beta, *gate_tensors, out, *prepared,
-            q.stride(), k.stride(), out.stride(), *g.stride(), *beta.stride(),
-            tokens, heads, value_heads, call.scale, *gate_numbers(gate),
-            call.normalize_qk, key_dim, value_dim, tiling.key_block, tiling.chunk,
+            chunk_table, g, beta, *gate_tensors, out, *copies, factors, *prepared,
+            out.stride(), *g.stride(), *beta.stride(),
+            tokens, heads, value_heads, *gate_numbers(gate),
+            value_dim, tiling.key_block, tiling.chunk,
         ),
         tiling.prepare_warps,
     )  # fmt: skip
@@ -106,12 +117,13 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         scan_kernel,
         call.sequences * value_heads * -(-value_dim // tiling.value_block),
         (
-            sequence_table, *prepared, v, out, *pools, dense(positions), dense(checkpoint.slots),
+            sequence_table, *copies, *prepared, v, out, *pools, dense(positions), dense(checkpoint.slots),
             v.stride(), out.stride(), *(None if pool is None else pool.stride() for pool in pools),
-            tokens, heads, value_heads, entries, checkpoint.first, checkpoint.stop,
+            heads, value_heads, entries, checkpoint.first, checkpoint.stop,
             key_dim, value_dim, tiling.key_block, tiling.value_block, tiling.chunk, tiling.stages,
         ),
         tiling.scan_warps,
+        tiling.stages,
     )  # fmt: skip
 
 

@@ -28,6 +28,15 @@ def find_row(slots: tl.tensor, index: tl.tensor, first: tl.tensor, stop: tl.tens
 
 
 @triton.jit
+def read_chunk(chunk_table: tl.tensor, chunk: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first token and the signed length, within the batch: offsets that run backwards leave entries unwritten."""
+    first_token = tl.load(chunk_table + chunk * CHUNK_FIELDS)
+    room = tl.where(first_token < 0, 0, tl.maximum(tokens - first_token, 0))
+    length = tl.load(chunk_table + chunk * CHUNK_FIELDS + 1)
+    return first_token.to(tl.int64), tl.minimum(tl.maximum(length, -room), room)
+
+
+@triton.jit
 def span_start(cu_seqlens: tl.tensor, span: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Where a span starts, clamped to the batch so that bad offsets cannot reach other memory."""
     offset = tl.where(span <= 1, 0, tokens)

@@ -33,7 +33,7 @@ def launch(call: DecodeCall | FlushCall | ConvCall) -> None:
         with torch.cuda.device(device):
             launch(call)
         return
-    for kernel, programs, arguments, warps in LAUNCHES[type(call)](call):
+    for kernel, programs, arguments, warps, _ in LAUNCHES[type(call)](call):
         if programs:
             kernel[(programs,)](*arguments, num_warps=warps, **OPTIONS)
 
