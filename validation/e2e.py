@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import pla
+from pla._files import replace_file
 from pla.kernels.dispatch import BACKENDS
 from validation.harness.definitions import CannotRunError, Case, Operator
 from validation.harness.dumps import dumped_case
-from validation.harness.files import replace_file
 from validation.harness.golden_store import GoldenStore
 from validation.harness.report import Report
 from validation.harness.runner import Runner, select

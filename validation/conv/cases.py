@@ -10,7 +10,7 @@ from validation.harness.definitions import Case, Size
 from validation.harness.layouts import cast, misaligned, side_by_side, spaced, transposed
 from validation.metrics import STEP_LIMIT
 from validation.prefill.options import changed, given, has_initial_state, without
-from validation.prefill.serving_cases import RAGGED
+from validation.prefill.serving_cases import RAGGED, swept_lengths
 from validation.prefill.values import NAN, filled, scaled
 
 LIMITS = {"out": STEP_LIMIT}
@@ -31,10 +31,7 @@ def cases() -> Iterator[Case]:
 
 
 def _recompiles(base: ConvRecipe) -> Iterator[Case]:
-    sweep = []
-    for step in range(200):
-        tokens, sequences = step + round(1.051**step), 1 + step * 27 % 64
-        sweep.append(base.but(lengths=[(tokens + n) // sequences for n in range(sequences)]))
+    sweep = (base.but(lengths=lengths) for lengths in swept_lengths())
     yield case("serving/no-recompiles", base, *sweep, procedure="recompiles", size=LARGE, memory_gib=2)
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 import pla.reference
 import validation
+from pla._files import replace_file
 from validation.harness.arguments import Arguments, map_tensors, named_tensors
 from validation.harness.definitions import CannotRunError, Case, Operator, Random
-from validation.harness.files import replace_file
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

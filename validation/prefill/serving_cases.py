@@ -23,13 +23,16 @@ MODEL_HEADS: dict[Rule, tuple[tuple[int, int], ...]] = {
 }
 
 
-def recompile_cases(rule: Rule) -> Iterator[Case]:
+def swept_lengths() -> Iterator[list[int]]:
     """200 token counts from 1 to about 20,000, in batches of 1 to 64."""
-    base = Recipe(rule, lengths=(70, 5), rows=65)
-    sweep = []
     for step in range(200):
         tokens, sequences = step + round(1.051**step), 1 + step * 27 % 64
-        sweep.append(base.but(lengths=[(tokens + n) // sequences for n in range(sequences)]))
+        yield [(tokens + n) // sequences for n in range(sequences)]
+
+
+def recompile_cases(rule: Rule) -> Iterator[Case]:
+    base = Recipe(rule, lengths=(70, 5), rows=65)
+    sweep = (base.but(lengths=lengths) for lengths in swept_lengths())
     yield case("serving/no-recompiles", base, *sweep, procedure="recompiles", size=LARGE, memory_gib=4)
 
 

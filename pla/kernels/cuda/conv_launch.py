@@ -1,10 +1,10 @@
 """Hands a packed convolution to `csrc/conv/`."""
 
 import torch
-from torch import Tensor
 
 from pla._contract import ConvCall
 from pla.kernels.cuda import abi
+from pla.kernels.cuda.alignment import has_aligned_rows, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
@@ -31,18 +31,9 @@ def declines(call: ConvCall) -> str | None:
         return f"it takes bf16 or fp16 activations, got {x.dtype}"
     if x.shape[1] % VECTOR:
         return f"it takes a channel count that is a multiple of {VECTOR}, got {x.shape[1]}"
-    if not _has_aligned_rows(x):
-        return (
-            f"it takes x with a contiguous inner axis and 16-byte aligned rows, "
-            f"got strides {list(x.stride())} and an address that is {x.data_ptr() % 16} past a multiple of 16"
-        )
+    if not has_aligned_rows(x):
+        return misaligned("x", x)
     return float64_refusal(call)
-
-
-def _has_aligned_rows(tensor: Tensor) -> bool:
-    token_stride, channel_stride = tensor.stride()
-    is_aligned = tensor.data_ptr() % 16 == 0 and (token_stride % VECTOR == 0 or tensor.shape[0] == 1)
-    return (is_aligned and channel_stride == 1) or tensor.numel() == 0
 
 
 def load(call: ConvCall) -> None:
@@ -65,6 +56,6 @@ def run(call: ConvCall) -> None:
         tokens,
         call.sequences,
         channels,
-        _has_aligned_rows(out),
+        has_aligned_rows(out),
     )
     LAUNCHERS[x.dtype](arguments, x.device.index)
