@@ -52,7 +52,7 @@ def test_large_cases_are_valid_calls_that_build_on_their_device(operator):
         if case.size >= Size.LONG:
             tensors = named_tensors(arguments := case.inputs[-1](Shapes()))
             assert all(tensor.is_meta for tensor in tensors.values()), case.name
-            assert operator in REFERENCE_ONLY or not operator.cuda_may_decline(arguments), case.name
+            assert not operator.cuda_may_decline(arguments), case.name
             getattr(_signatures, operator.name)(**arguments)
 
 

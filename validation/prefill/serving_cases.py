@@ -46,7 +46,9 @@ def _as_a_model_calls(base: Recipe) -> Recipe:
     """Raw bf16 projections in packed buffers, with heads of long and of short memory."""
     if base.rule == "lightning":
         return base.but(side_by_side("q", "k", "v"))
-    packed = (side_by_side("q", "k", "v"), side_by_side("g", "beta"))
+    # KDA's g comes from a projection of its own, and beta from the one that also feeds it.
+    gates = side_by_side("beta", gap=base.dims[0]) if base.rule == "kda" else side_by_side("g", "beta")
+    packed = (side_by_side("q", "k", "v"), gates)
     return base.but(raw_gates(spread=1.5), raw_qk, *packed, gate_dtype=torch.bfloat16)
 
 
