@@ -1,5 +1,6 @@
 """The paths through the two kernels of the packed convolution. The harness has the full list of cases."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from step_calls import assert_matches_reference, conv_call
 
 from pla._contract import check_conv_prefill
 from pla.kernels.cuda import conv_launch
+from pla.reference import causal_conv_prefill
 
 
 @pytest.fixture(params=["triton", pytest.param("cuda", marks=pytest.mark.hopper)])
@@ -40,7 +42,19 @@ def test_one_sequence_with_other_layouts(backend):
     assert_matches_reference("causal_conv_prefill", call, backend)
 
 
-def test_in_place(backend):
+@pytest.mark.parametrize("index", [(slice(1, None), slice(16)), (slice(-1), slice(8, 24))], ids=["tokens", "channels"])
+def test_an_out_that_overlaps_x_in_part_is_refused(index):
+    buffer = torch.ones(9, 32, dtype=torch.bfloat16)
+    call = conv_call([8], channels=16, device="cpu") | {"x": buffer[:-1, :16]}
+    with pytest.raises(ValueError, match=r"^out: expected x itself or memory apart from it"):
+        causal_conv_prefill(**call | {"out": buffer[index]})
+    assert (buffer == 1).all()
+    beside = causal_conv_prefill(**deepcopy(call) | {"out": None})
+    assert torch.equal(causal_conv_prefill(**call | {"out": buffer[1:, 16:]}), beside)
+
+
+def test_in_place(backend, monkeypatch):
+    monkeypatch.setenv("PLA_SANITY_CHECK", "1")
     call = conv_call([70, 5])
     assert_matches_reference("causal_conv_prefill", call | {"out": call["x"]}, backend)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from pla._checks import FLOAT_DTYPES, INDEX_DTYPES, check_flag, check_tensor, check_writable
 from pla._contract.shared import Rows, check_out, check_sequences
 from pla._options import CONV_WIDTH, Conv
+from pla._overlap import describe_view, is_same_view, overlap
 
 
 @dataclass(slots=True)
@@ -46,6 +47,12 @@ def check_conv_prefill(
     elif rows < sequences:
         raise ValueError(f"conv.state: expected a row for each of the {sequences} sequences, got {rows} rows")
     out = check_out(out, (tokens, channels), x)
+    # A token reads the three before it. The kernels work from a copy if `out` is `x`, and cannot see other overlaps.
+    if out.untyped_storage() is x.untyped_storage() and not is_same_view(x, out) and overlap(x, out):
+        raise ValueError(
+            f"out: expected x itself or memory apart from it, got a view that overlaps x in part "
+            f"(out is {describe_view(out)}; x is {describe_view(x)})"
+        )
     pool = Rows(conv.state, slots, int(slot_zero_is_padding), rows)
     return ConvCall(x, conv, out, sequences, cu_seqlens, has_initial_state, pool)
 
