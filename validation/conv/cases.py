@@ -9,7 +9,7 @@ from validation.conv.recipe import ConvRecipe
 from validation.harness.definitions import Case, Size
 from validation.harness.layouts import cast, misaligned, side_by_side, spaced, transposed
 from validation.metrics import STEP_LIMIT
-from validation.prefill.options import changed, given, has_initial_state, without
+from validation.prefill.options import changed, given, has_initial_state, offsets, without
 from validation.prefill.serving_cases import RAGGED, swept_lengths
 from validation.prefill.values import NAN, filled, scaled
 
@@ -53,6 +53,9 @@ def _lengths(base: ConvRecipe) -> Iterator[Case]:
     yield case("lengths/no-tokens", base.but(has_initial_state(1, 0), lengths=(0, 0)), size=TINY)
     yield case("lengths/no-sequences", base.but(filled(x=NAN), lengths=(), spare_tokens=3), size=TINY)
     yield case("lengths/rows-past-the-end", base.but(filled(slice(5, None), x=NAN), lengths=(5,), spare_tokens=200))
+    yield case("lengths/rows-before-the-start", base.but(filled(slice(67), x=NAN), offsets(67, 70, 75)))
+    yield case("lengths/offsets-past-both-ends", base.but(offsets(-70, 5, 2**31 - 1)))
+    yield case("lengths/offsets-past-32-bits", base.but(offsets(3 - 2**32, 5, 2**32 + 9), index_dtype=torch.int64))
 
 
 def _shapes_and_dtypes(base: ConvRecipe) -> Iterator[Case]:

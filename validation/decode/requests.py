@@ -44,4 +44,5 @@ def split_channels(x: Tensor, state: Tensor) -> Mapping[str, Tensor]:
 def route_requests(arguments: Arguments, count: int) -> Routing:
     """Requests are routed like sequences of one token."""
     offsets = torch.arange(count + 1, device=arguments["state"].device)
-    return route({name: arguments[name] for name in _ROUTING if name in arguments} | {"cu_seqlens": offsets})
+    tokens = {"cu_seqlens": offsets, "q": offsets[1:]}  # of q, only the length is read
+    return route({name: arguments[name] for name in _ROUTING if name in arguments} | tokens)

@@ -13,6 +13,7 @@ from validation.prefill.options import (
     final_state,
     given,
     has_initial_state,
+    offsets,
     raw_gates,
     raw_qk,
     without,
@@ -42,6 +43,9 @@ def _lengths(base: Recipe) -> Iterator[Case]:
     yield case("lengths/no-tokens", base.but(lengths=(0,)), size=TINY)
     yield case("lengths/no-sequences", base.but(nan_tokens(0), lengths=(), spare_tokens=3), size=TINY)
     yield case("lengths/rows-past-the-end", base.but(nan_tokens(5), lengths=(5,), spare_tokens=200), size=TINY)
+    yield case("lengths/rows-before-the-start", base.but(nan_tokens(0, 67), offsets(67, 70, 75)))
+    yield case("lengths/offsets-past-both-ends", base.but(offsets(-70, 5, 2**31 - 1)))
+    yield case("lengths/offsets-past-32-bits", base.but(offsets(3 - 2**32, 5, 2**32 + 9), index_dtype=torch.int64))
     # With N = 40, a search or a prefix sum over the offsets needs more than one warp's worth of them.
     yield case("lengths/many", base.but(lengths=[n * 7 % 12 for n in range(39)] + [66]))
 

@@ -36,6 +36,10 @@ def has_initial_state(*flags: int) -> Edit:
     return edit
 
 
+def offsets(*values: int) -> Edit:
+    return lambda arguments, random: arguments.update(cu_seqlens=arguments["cu_seqlens"].new_tensor(values))
+
+
 def final_slots(*rows: int) -> Edit:
     return lambda arguments, random: arguments.update(final_slots=_indices(arguments, rows))
 

@@ -32,7 +32,7 @@ class Routing(NamedTuple):
 def route(arguments: Arguments) -> Routing:
     tensors = named_tensors(arguments)
     if "cu_seqlens" in tensors:
-        offsets = tensors["cu_seqlens"].long()
+        offsets = tensors["cu_seqlens"].long().clamp(0, len(tensors["q"]))
     else:
         offsets = torch.tensor([0, len(tensors["q"])], device=tensors["q"].device)
     slots = tensors.get("slots", torch.arange(len(offsets) - 1, device=offsets.device)).long()
