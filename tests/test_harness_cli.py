@@ -78,6 +78,14 @@ def test_reference_passes_the_quick_suite(cli, kernel):
     assert "PASSED" in out
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the tests leave Triton's interpreter off")
+@pytest.mark.parametrize("kernel", [operator.name for operator in OPERATORS])
+def test_triton_passes_the_quick_suite_in_its_interpreter(cli, kernel):
+    pytest.importorskip("triton")
+    code, out, _ = cli("--backend", "triton", kernel=kernel)
+    assert code == 0, out
+
+
 def test_json_on_standard_output_is_alone_there(cli):
     code, out, err = cli("--impl", "vendor:noisy", "--match", "lengths/15", "--json")
     report = json.loads(out)

@@ -21,6 +21,7 @@ def poisoned_allocations() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")  # on NaN
             yield
     finally:
         torch.set_deterministic_debug_mode(previous)

@@ -1,4 +1,4 @@
-"""The only code that differs under `TRITON_INTERPRET=1`, where it mends two faults of the interpreter.
+"""The only code that differs under `TRITON_INTERPRET=1`, where it mends three faults of the interpreter.
 
 The interpreter's bf16 arithmetic and `tl.dot` are wrong too. The kernels use neither: they upcast what they load.
 """
@@ -11,6 +11,15 @@ import triton.language as tl
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    _splat = interpreter_builder.create_splat
+
+    def _splat_keeping_bools(block: Any, scalar: Any) -> Any:
+        """A comparison keeps its operands' type, so a scalar one spreads into integers, which 3.9 refuses as a mask."""
+        return _splat(block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    interpreter_builder.create_splat = _splat_keeping_bools
 
     @triton.jit
     def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
