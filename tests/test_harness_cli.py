@@ -124,6 +124,27 @@ def test_list_names_the_cases_of_the_suite(cli):
     assert "gdn_prefill model/16-32-tp8" in full - quick
 
 
+def test_shards_part_the_suite_and_keep_the_largest_cases_together(cli):
+    whole = cli("--list", "--suite", "full")[1].splitlines()
+    first, *others = parts = [cli("--list", "--suite", "full", "--shard", f"{i}/3")[1].splitlines() for i in (1, 2, 3)]
+    assert sorted(name for part in parts for name in part) == sorted(whole)
+    assert all(part == sorted(part, key=whole.index) and len(part) > len(whole) / 4 for part in parts)
+    assert first[0] == "gdn_prefill serving/no-recompiles"
+    assert not any("limits/" in name for part in others for name in part)
+
+
+def test_a_shard_says_that_it_is_one(cli):
+    code, out, _ = cli("--backend", "reference", "--match", "lengths/1", "--shard", "2/2")
+    assert code == 0
+    assert "Not checked: the cases of the other shards; this is 2 of 2" in out
+
+
+@pytest.mark.parametrize("text", ["0/2", "3/2", "2", "1/x"])
+def test_a_bad_shard_exits_with_2(cli, text):
+    with pytest.raises(SystemExit, match="2"):
+        cli("--shard", text)
+
+
 def test_kernel_may_repeat(cli):
     assert {line.split()[0] for line in cli("--list", "--kernel", "flush_ring")[1].splitlines()} == {
         "gdn_prefill",

@@ -5,6 +5,7 @@ Exits with 0 for a pass, 1 for a failed check, and 2 for a run that could not be
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -21,7 +22,7 @@ from validation.harness.definitions import CannotRunError, Case, Operator
 from validation.harness.dumps import dumped_case
 from validation.harness.golden_store import GoldenStore
 from validation.harness.report import Report
-from validation.harness.runner import Runner, select
+from validation.harness.runner import Runner, select, shard
 from validation.harness.targets import Target, backend_target, default_targets, imported_target
 from validation.registry import OPERATORS
 
@@ -31,7 +32,7 @@ _STDOUT = "-"
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        cases = _cases(options)
+        cases = shard(_cases(options), *options.shard)
         if options.list:
             print("\n".join(f"{operator.name} {case.name}" for operator, case in cases))
             return 0
@@ -64,6 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--match", metavar="TEXT", action="append", default=[], help="only cases with TEXT in their name; may repeat"
     )
+    parser.add_argument(
+        "--shard",
+        metavar="I/N",
+        type=_parse_shard,
+        default=(1, 1),
+        help="only part I of N, for N processes side by side",
+    )
     parser.add_argument("--case", metavar="FILE", type=Path, help="check a call that PLA_DUMP saved, and no other case")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--list", action="store_true", help="name the cases, and run nothing")
@@ -71,6 +79,13 @@ def _parser() -> argparse.ArgumentParser:
         "--json", metavar="FILE", nargs="?", const=_STDOUT, help="write the results to FILE, or to standard output"
     )
     return parser
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 1 to N, such as 2/8, got {text!r}")
+    return int(match[1]), int(match[2])
 
 
 def _cases(options: argparse.Namespace) -> list[tuple[Operator, Case]]:
@@ -95,6 +110,8 @@ def _cases(options: argparse.Namespace) -> list[tuple[Operator, Case]]:
 def _check(options: argparse.Namespace, cases: list[tuple[Operator, Case]]) -> Report:
     device = _use_device(options.device)
     targets, left_out = _targets(options, device)
+    if (shards := options.shard[1]) > 1:
+        left_out.append(f"the cases of the other shards; this is {options.shard[0]} of {shards}")
     golden = GoldenStore()
     for operator, case in cases:
         if case.golden:

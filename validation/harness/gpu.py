@@ -56,8 +56,11 @@ def _keep_busy(products: int) -> None:
         torch.mm(matrix, matrix)
 
 
-def free_gib() -> float:
+def release_memory() -> None:
     torch.cuda.empty_cache()
+
+
+def free_gib() -> float:
     return torch.cuda.mem_get_info()[0] / 2**30
 
 

@@ -19,6 +19,9 @@ from validation.harness.trial import Problem, TargetError, Trial
 Suite = Literal["quick", "full"]
 Status = Literal["passed", "failed", "declined", "not_checked", "error"]
 
+# Cases that need more memory than this stay in one shard, so that no two of them run at once.
+_SHARED_GPU_GIB = 8
+
 
 @dataclass
 class Result:
@@ -38,6 +41,15 @@ def select(operators: Sequence[Operator], suite: Suite, matches: Sequence[str] =
         for operator in operators
         for case in operator.cases
         if (suite == "full" or case.size <= Size.SMALL) and (not matches or any(text in case.name for text in matches))
+    ]
+
+
+def shard(cases: Sequence[tuple[Operator, Case]], number: int, count: int) -> list[tuple[Operator, Case]]:
+    """Part `number` of `count`, from 1, in the cases' order. Neighbours cost alike, so they are dealt out in turn."""
+    return [
+        (operator, case)
+        for index, (operator, case) in enumerate(cases)
+        if number == (1 if case.memory_gib > _SHARED_GPU_GIB else 1 + index % count)
     ]
 
 
@@ -65,7 +77,10 @@ class Runner:
     def _case_obstacle(self, case: Case) -> str | None:
         if self._device.type != "cuda":
             return "needs a GPU" if needs_gpu(case) else None
-        if case.memory_gib and len(self._stopped) < len(self._targets) and gpu.free_gib() < case.memory_gib:
+        if len(self._stopped) == len(self._targets):
+            return None  # the device may be unusable
+        gpu.release_memory()  # before small cases too, since another shard may need it
+        if case.memory_gib and gpu.free_gib() < case.memory_gib:
             return f"needs {case.memory_gib} GiB of free GPU memory"
         return None
 
