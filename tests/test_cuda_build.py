@@ -20,6 +20,21 @@ STRUCTS = [
 ]
 TINY = Library("tiny", "tiny.cu", ("ANSWER=1",))
 
+# Forked, so that PyTorch is imported once.
+EIGHT_BUILDERS = """
+import multiprocessing, os
+from pla.kernels.cuda.build import Library, build
+
+def builder():
+    barrier.wait()
+    os.write(1, build(Library("tiny", "tiny.cu")).read_bytes())
+
+fork = multiprocessing.get_context("fork")
+barrier = fork.Barrier(8)
+for _ in range(8):
+    fork.Process(target=builder).start()
+"""
+
 
 @pytest.fixture
 def nvcc():
@@ -49,9 +64,9 @@ def fake_nvcc(tmp_path, monkeypatch):
 @pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
 def test_every_variant_builds_and_loads_with_no_spill_or_stall(nvcc, library):
     report = build.build(library).with_suffix(".log").read_text()
-    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert spills
-    assert set(spills) == {("0", "0", "0")}, report
+    frames = dict(re.findall(r"Function properties for (\S+)\s+(.* bytes spill loads)", report))
+    assert frames
+    assert {kernel: frame for kernel, frame in frames.items() if re.findall(r"\d+", frame) != ["0"] * 3} == {}
     # ptxas says so when it serialises wgmma or ignores setmaxnreg.
     assert "Performance Loss" not in report
     assert "warning" not in report
@@ -93,20 +108,9 @@ def test_the_cache_is_keyed_on_sources_flags_and_compiler(fake_nvcc):
 
 
 def test_eight_processes_build_once_and_all_see_a_whole_file(fake_nvcc):
-    program = (
-        "import sys; from pla.kernels.cuda.build import Library, build; print(flush=True); sys.stdin.read(); "
-        "print(build(Library('tiny', 'tiny.cu')).read_text())"
-    )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) for _ in range(8)]
-    for process in processes:
-        process.stdout.readline()
-    for process in processes:
-        process.stdin.close()
-    for process in processes:
-        with process:
-            assert process.stdout.read().strip() == b"library"
+    seen = subprocess.check_output([sys.executable, "-c", EIGHT_BUILDERS], env=environment, text=True, timeout=120)
+    assert seen.split() == ["library"] * 8
     assert len((fake_nvcc / "builds").read_text()) == 1
 
 
