@@ -27,6 +27,9 @@ def unwritten(*tensors, out, **options):
 def declining(*tensors, **options):
     raise NotImplementedError("not today")
 
+def exiting(*tensors, **options):
+    raise SystemExit(0)
+
 def interrupted(q, *tensors, **options):
     if len(q) > 1:
         raise KeyboardInterrupt
@@ -109,6 +112,20 @@ def test_run_that_checks_nothing_is_not_a_pass(cli):
     code, out, _ = cli("--impl", "vendor:declining", "--match", "lengths/15")
     assert code == 2
     assert "lengths/15: not today" in out
+
+
+def test_a_target_that_exits_is_not_a_pass(cli, tmp_path):
+    code, out, _ = cli("--impl", "vendor:exiting", "--match", "lengths/15")
+    assert (code, "raised SystemExit" in out) == (1, True)
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    code, _, err = cli("--impl", "script:f")
+    assert (code, "cannot import script" in err) == (2, True)
+
+
+def test_the_sanity_check_is_not_mistaken_for_a_failing_kernel(cli):
+    os.environ["PLA_SANITY_CHECK"] = "1"  # the fixture's copy
+    code, _, err = cli("--backend", "reference")
+    assert (code, "unset PLA_SANITY_CHECK" in err) == (2, True)
 
 
 def test_interrupted_run_keeps_its_results_and_is_not_a_pass(cli, tmp_path):

@@ -108,6 +108,8 @@ def _cases(options: argparse.Namespace) -> list[tuple[Operator, Case]]:
 
 
 def _check(options: argparse.Namespace, cases: list[tuple[Operator, Case]]) -> Report:
+    if options.case is None and os.environ.get("PLA_SANITY_CHECK", "") not in ("", "0"):
+        raise CannotRunError("unset PLA_SANITY_CHECK: the cases pass NaN and stray slots on purpose, which it refuses")
     device = _use_device(options.device)
     targets, left_out = _targets(options, device)
     if (shards := options.shard[1]) > 1:

@@ -15,7 +15,7 @@ def dumped_case(path: Path, operators: Sequence[Operator]) -> tuple[Operator, Ca
     except ValueError as error:
         raise CannotRunError(f"--case: {error}") from error
     except OSError as error:
-        raise CannotRunError(f"--case: cannot read {path}: {error.strerror}") from error
+        raise CannotRunError(f"--case: cannot read {path}: {error.strerror or error}") from error
     if dump.failure is not None:
         # Such a call, with two writers on one slot for instance, has no right result.
         raise CannotRunError(f"--case: the sanity check refused this call: {dump.failure}")

@@ -81,7 +81,7 @@ def imported_target(path: str) -> Target:
         raise CannotRunError(f"--impl: expected module:function, got {path!r}")
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CannotRunError(f"--impl: cannot import {module_name}: {type(error).__name__}: {error}") from error
     function = getattr(module, function_name, None)
     if not callable(function):

@@ -53,7 +53,7 @@ class Problem:
 class TargetError(Exception):
     """The target, not the harness, raised `cause` on these arguments."""
 
-    def __init__(self, cause: Exception, arguments: Arguments) -> None:
+    def __init__(self, cause: BaseException, arguments: Arguments) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
         self.cause, self.arguments = cause, arguments
 
@@ -67,7 +67,7 @@ class Trial:
         try:
             with poisoned_allocations():
                 return self.target.call(self.operator, arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # the target's exit status must not become the harness's
             raise TargetError(error, arguments) from error
 
     def call_other(self, name: str, **arguments: object) -> object:
