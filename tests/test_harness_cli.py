@@ -232,7 +232,8 @@ def test_fla_example_moves_the_data_correctly(cli, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_fla_example_passes_on_ordinary_inputs():
+def test_fla_example_passes_on_ordinary_inputs(monkeypatch):
     pytest.importorskip("fla")
+    monkeypatch.setenv("FLA_FLASH_QLA", "0")  # or FLA hands the call to FlashQLA, which compiles for minutes
     impl = "validation.examples.fla_gdn:gdn_prefill"
     assert e2e.main(["--kernel", "gdn_prefill", "--impl", impl, "--match", "golden/ordinary"]) == 0

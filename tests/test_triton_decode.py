@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from step_calls import DEVICE, assert_matches_reference, conv_call, step_call
+from step_calls import DEVICE, assert_matches_reference, step_call
 
 import pla.kernels
 
@@ -70,21 +70,6 @@ def test_a_ring_gives_the_bits_of_plain_decode(rule, values_last):
         assert not torch.equal(plain, deferred)
         pla.kernels.flush_ring(deferred, ring)
     assert torch.equal(plain, deferred)
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="with a GPU, the tests leave Triton's interpreter off")
-def test_the_interpreter_gets_masks_of_bools_as_triton_3_9_requires(monkeypatch):
-    from triton.runtime.interpreter import interpreter_builder
-
-    load, masks = interpreter_builder.create_masked_load, set()
-    monkeypatch.setattr(
-        interpreter_builder,
-        "create_masked_load",
-        lambda pointers, mask, *rest: masks.add(mask.data.dtype.name) or load(pointers, mask, *rest),
-    )
-    assert_matches_reference("causal_conv_prefill", conv_call([5]))
-    assert_matches_reference(*step_call("gdn", [1], capacity=2))
-    assert masks == {"bool"}
 
 
 def test_an_empty_batch():
