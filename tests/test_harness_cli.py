@@ -27,6 +27,9 @@ def unwritten(*tensors, out, **options):
 def declining(*tensors, **options):
     raise NotImplementedError("not today")
 
+def exiting(*tensors, **options):
+    raise SystemExit(0)
+
 def interrupted(q, *tensors, **options):
     if len(q) > 1:
         raise KeyboardInterrupt
@@ -78,6 +81,14 @@ def test_reference_passes_the_quick_suite(cli, kernel):
     assert "PASSED" in out
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the tests leave Triton's interpreter off")
+@pytest.mark.parametrize("kernel", [operator.name for operator in OPERATORS])
+def test_triton_passes_the_quick_suite_in_its_interpreter(cli, kernel):
+    pytest.importorskip("triton")
+    code, out, _ = cli("--backend", "triton", kernel=kernel)
+    assert code == 0, out
+
+
 def test_json_on_standard_output_is_alone_there(cli):
     code, out, err = cli("--impl", "vendor:noisy", "--match", "lengths/15", "--json")
     report = json.loads(out)
@@ -103,6 +114,20 @@ def test_run_that_checks_nothing_is_not_a_pass(cli):
     assert "lengths/15: not today" in out
 
 
+def test_a_target_that_exits_is_not_a_pass(cli, tmp_path):
+    code, out, _ = cli("--impl", "vendor:exiting", "--match", "lengths/15")
+    assert (code, "raised SystemExit" in out) == (1, True)
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    code, _, err = cli("--impl", "script:f")
+    assert (code, "cannot import script" in err) == (2, True)
+
+
+def test_the_sanity_check_is_not_mistaken_for_a_failing_kernel(cli):
+    os.environ["PLA_SANITY_CHECK"] = "1"  # the fixture's copy
+    code, _, err = cli("--backend", "reference")
+    assert (code, "unset PLA_SANITY_CHECK" in err) == (2, True)
+
+
 def test_interrupted_run_keeps_its_results_and_is_not_a_pass(cli, tmp_path):
     code, _, _ = cli("--impl", "vendor:interrupted", "--match", "lengths/", "--json", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
@@ -114,6 +139,27 @@ def test_list_names_the_cases_of_the_suite(cli):
     assert "gdn_prefill golden/ordinary" in quick
     assert quick < full
     assert "gdn_prefill model/16-32-tp8" in full - quick
+
+
+def test_shards_part_the_suite_and_keep_the_largest_cases_together(cli):
+    whole = cli("--list", "--suite", "full")[1].splitlines()
+    first, *others = parts = [cli("--list", "--suite", "full", "--shard", f"{i}/3")[1].splitlines() for i in (1, 2, 3)]
+    assert sorted(name for part in parts for name in part) == sorted(whole)
+    assert all(part == sorted(part, key=whole.index) and len(part) > len(whole) / 4 for part in parts)
+    assert first[0] == "gdn_prefill serving/no-recompiles"
+    assert not any("limits/" in name for part in others for name in part)
+
+
+def test_a_shard_says_that_it_is_one(cli):
+    code, out, _ = cli("--backend", "reference", "--match", "lengths/1", "--shard", "2/2")
+    assert code == 0
+    assert "Not checked: the cases of the other shards; this is 2 of 2" in out
+
+
+@pytest.mark.parametrize("text", ["0/2", "3/2", "2", "1/x"])
+def test_a_bad_shard_exits_with_2(cli, text):
+    with pytest.raises(SystemExit, match="2"):
+        cli("--shard", text)
 
 
 def test_kernel_may_repeat(cli):
@@ -186,7 +232,8 @@ def test_fla_example_moves_the_data_correctly(cli, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_fla_example_passes_on_ordinary_inputs():
+def test_fla_example_passes_on_ordinary_inputs(monkeypatch):
     pytest.importorskip("fla")
+    monkeypatch.setenv("FLA_FLASH_QLA", "0")  # or FLA hands the call to FlashQLA, which compiles for minutes
     impl = "validation.examples.fla_gdn:gdn_prefill"
     assert e2e.main(["--kernel", "gdn_prefill", "--impl", impl, "--match", "golden/ordinary"]) == 0

@@ -23,13 +23,16 @@ MODEL_HEADS: dict[Rule, tuple[tuple[int, int], ...]] = {
 }
 
 
-def recompile_cases(rule: Rule) -> Iterator[Case]:
+def swept_lengths() -> Iterator[list[int]]:
     """200 token counts from 1 to about 20,000, in batches of 1 to 64."""
-    base = Recipe(rule, lengths=(70, 5), rows=65)
-    sweep = []
     for step in range(200):
         tokens, sequences = step + round(1.051**step), 1 + step * 27 % 64
-        sweep.append(base.but(lengths=[(tokens + n) // sequences for n in range(sequences)]))
+        yield [(tokens + n) // sequences for n in range(sequences)]
+
+
+def recompile_cases(rule: Rule) -> Iterator[Case]:
+    base = Recipe(rule, lengths=(70, 5), rows=65)
+    sweep = (base.but(lengths=lengths) for lengths in swept_lengths())
     yield case("serving/no-recompiles", base, *sweep, procedure="recompiles", size=LARGE, memory_gib=4)
 
 
@@ -43,7 +46,9 @@ def _as_a_model_calls(base: Recipe) -> Recipe:
     """Raw bf16 projections in packed buffers, with heads of long and of short memory."""
     if base.rule == "lightning":
         return base.but(side_by_side("q", "k", "v"))
-    packed = (side_by_side("q", "k", "v"), side_by_side("g", "beta"))
+    # KDA's g comes from a projection of its own, and beta from the one that also feeds it.
+    gates = side_by_side("beta", gap=base.dims[0]) if base.rule == "kda" else side_by_side("g", "beta")
+    packed = (side_by_side("q", "k", "v"), gates)
     return base.but(raw_gates(spread=1.5), raw_qk, *packed, gate_dtype=torch.bfloat16)
 
 
