@@ -34,10 +34,11 @@ class AbsentGpu:
         return self.target
 
 
-def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False):
+def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False, rule="gdn"):
     q = torch.empty(tokens, 2, key_dim, dtype=getattr(torch, dtype))
     v = q.new_empty(tokens, 4, value_dim)
-    g = torch.empty(4, tokens).T
+    beta = torch.empty(4, tokens).T
+    g = {"gdn": beta, "kda": torch.empty(tokens, 4, key_dim), "lightning": torch.empty(4)}[rule]
     pool = torch.empty(sequences, 4, value_dim, key_dim)
     indices = torch.empty(sequences + 1, dtype=torch.int32)
     options = keyword_defaults("gdn_prefill") | {"cu_seqlens": indices}
@@ -47,10 +48,10 @@ def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_op
             "slots": torch.empty(2 * sequences, dtype=torch.int32)[sequences:],
             "has_initial_state": torch.empty(sequences, dtype=torch.bool),
             "checkpoints": Checkpoints(pool, entries, entries),
-            "gate": Gate(torch.empty(4), torch.empty(4)),
-            "normalize_qk": True,
         }
-    call = check_prefill("gdn", q, q, v, g, g, pool, **options)
+        if rule != "lightning":
+            options |= {"gate": Gate(torch.empty(4), torch.empty(g.shape[1:])), "normalize_qk": True}
+    call = check_prefill(rule, q, q, v, g, None if rule == "lightning" else beta, pool, **options)
     return compile_launches(prefill_launches(call))
 
 
@@ -80,7 +81,7 @@ def keyword_defaults(operator):
 
 def compile_launches(launches, **options):
     return [
-        summarize(kernel.warmup(*arguments, grid=(1,), num_warps=warps, **{"num_stages": stages} | options))
+        summarize(kernel.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=stages, **options))
         for kernel, _, arguments, warps, stages in launches
     ]
 

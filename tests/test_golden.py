@@ -9,14 +9,11 @@ import validation
 from pla.reference import token_by_token
 from validation import write_golden
 from validation.harness.golden_store import MANIFEST, GoldenError, GoldenStore, default_directory, file_name
-from validation.registry import OPERATORS, REFERENCE_ONLY
+from validation.registry import OPERATORS
 
 CPU = torch.device("cpu")
 GOLDEN = {
-    file_name(operator, case): (operator, case)
-    for operator in OPERATORS + REFERENCE_ONLY
-    for case in operator.cases
-    if case.golden
+    file_name(operator, case): (operator, case) for operator in OPERATORS for case in operator.cases if case.golden
 }
 SAMPLE = "gdn_prefill.packed.safetensors"
 

@@ -3,18 +3,14 @@
 import pytest
 import torch
 
-import pla.reference
 from pla import _signatures
 from validation.harness.arguments import named_tensors
 from validation.harness.definitions import Random, Size
-from validation.harness.golden_store import GoldenStore
-from validation.harness.runner import Runner
 from validation.harness.stage import Stage
-from validation.harness.targets import Target
-from validation.registry import OPERATORS, REFERENCE_ONLY
+from validation.registry import OPERATORS
 
 CPU = torch.device("cpu")
-every_operator = pytest.mark.parametrize("operator", OPERATORS + REFERENCE_ONLY, ids=lambda operator: operator.name)
+every_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
 
 
 class Shapes(Random):
@@ -54,13 +50,6 @@ def test_large_cases_are_valid_calls_that_build_on_their_device(operator):
             assert all(tensor.is_meta for tensor in tensors.values()), case.name
             assert not operator.cuda_may_decline(arguments), case.name
             getattr(_signatures, operator.name)(**arguments)
-
-
-@pytest.mark.parametrize("operator", REFERENCE_ONLY, ids=lambda operator: operator.name)
-def test_reference_passes_the_tiny_cases_of_the_rules_without_kernels(operator):
-    runner = Runner([Target("reference", getattr(pla.reference, operator.name))], CPU, "quick", GoldenStore())
-    results = [result for case in operator.cases if case.size is Size.TINY for result in runner.run(operator, case)]
-    assert {result.status for result in results} == {"passed"}, [x for x in results if x.status != "passed"]
 
 
 def test_limit_cases_reach_past_32_bits():

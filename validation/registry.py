@@ -6,6 +6,8 @@ from validation.prefill import prefill_operator
 
 OPERATORS = (
     prefill_operator("gdn", aliases=("flashqla",)),
+    prefill_operator("kda", aliases=("flashkdapro",)),
+    prefill_operator("lightning"),
     step_operator("gdn"),
     step_operator("kda"),
     step_operator("lightning"),
@@ -14,6 +16,3 @@ OPERATORS = (
     flush_operator(),
     conv_operator(),
 )
-
-# These have no kernels. Their golden tensors pin the reference.
-REFERENCE_ONLY = (prefill_operator("kda"), prefill_operator("lightning"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from validation.harness.golden_store import GoldenError, GoldenStore
-from validation.registry import OPERATORS, REFERENCE_ONLY
+from validation.registry import OPERATORS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("directory", nargs="?", type=Path, help="default: the folder that the harness reads")
     store = GoldenStore(parser.parse_args(argv).directory)
     try:
-        sizes = store.write((*OPERATORS, *REFERENCE_ONLY))
+        sizes = store.write(OPERATORS)
     except (GoldenError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -50,18 +50,27 @@ __device__ __forceinline__ Fragment round_tile(const float* tile) {
   return f;
 }
 
-// A tile as the sum of two fp16 tiles, which keeps 22 bits.
+// Two floats, or a tile, as the sum of two fp16 parts, which keeps 22 bits.
+struct SplitPair {
+  uint32_t high, low;
+};
+
 struct SplitFragment {
   Fragment high, low;
 };
 
+__device__ __forceinline__ SplitPair split_pair(float2 x) {
+  const uint32_t high = pack<half>(x.x, x.y);
+  return {high, pack<half>(x.x - unpack<half>(high).x, x.y - unpack<half>(high).y)};
+}
+
 __device__ __forceinline__ SplitFragment split_tile(const float* tile) {
   SplitFragment f;
-  f.high = round_tile(tile);
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
-    const float2 high = unpack<half>(f.high.quarter[q]);
-    f.low.quarter[q] = pack<half>(tile[2 * q] - high.x, tile[2 * q + 1] - high.y);
+    const SplitPair pair = split_pair({tile[2 * q], tile[2 * q + 1]});
+    f.high.quarter[q] = pair.high;
+    f.low.quarter[q] = pair.low;
   }
   return f;
 }

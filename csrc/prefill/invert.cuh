@@ -90,18 +90,22 @@ __device__ __forceinline__ void invert_tile_row(Triangles& triangles, int row) {
   }
 }
 
+// Called by the three warps, as rows 1, 2 and 3.
+__device__ __forceinline__ void invert(Triangles& triangles, int row) {
+  if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
+  ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
+  invert_tile_row(triangles, row);
+  ptx::fence_async_proxy();
+}
+
 template <typename Config>
 __device__ __forceinline__ void run_invert(Shared<Config>& shared, int row) {
-  for (Turn turn = {0};; ++turn.count) {
+  for (Turn<Config> turn = {0};; ++turn.count) {
     const uint32_t stage = turn.stage();
     shared.prepared[stage].wait(turn.phase());
     if (shared.chunk[stage].flags & Chunk::kEnd) return;
 
-    Triangles& triangles = shared.triangles(turn);
-    if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
-    ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
-    invert_tile_row(triangles, row);
-    ptx::fence_async_proxy();
+    invert(shared.ring.triangles(turn), row);
     shared.inverted[stage].arrive_as_warp();
   }
 }

@@ -1,6 +1,6 @@
-// Gated DeltaNet prefill for Hopper: one persistent kernel and no scratch memory. K = V = 128, chunks of 64 tokens.
+// Prefill for Hopper: a persistent kernel over chunks of 64 tokens. K = V = 128.
 //
-// Maths. Each key is a k' and each scaled query z q', where k' and q' are exact fp16 copies of norm in [1/2, 1);
+// Maths, for GDN. Each key is a k' and each scaled query z q', where k' and q' are exact fp16 copies of norm in [1/2, 1);
 // a and z carry the powers of two, the normalisation and the scale. G is the running sum of the log decay within
 // the chunk, D[i, j] = 2^(G[i] - G[j]), and S is the state [V, K] entering the chunk.
 //
@@ -22,22 +22,30 @@
 //   invert    3 warps          prepared                             T                   inverted
 //   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                scanned
 //
-// The load role also stores O. This file is built once for each PLA_ELEMENT.
+// The load role also stores O.
+//
+// Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. For KDA, an earlier kernel
+// (record.cuh) prepares and inverts all chunks into scratch memory, and the load role signals for both roles.
+//
+// This file is built once for each PLA_RULE and PLA_ELEMENT.
 
 #include <algorithm>
 
 #include "prefill/invert.cuh"
 #include "prefill/load.cuh"
 #include "prefill/prepare.cuh"
+#include "prefill/record.cuh"
 #include "prefill/scan.cuh"
 
 namespace pla::prefill {
 
 template <typename Config>
-__global__ __launch_bounds__(kGroups* kGroupThreads, 1) void prefill_kernel(const __grid_constant__ Params params) {
+__global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
-  for (Triangles& triangles : shared.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
+  if constexpr (Config::kRule != kKda) {
+    for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
+  }
   if (threadIdx.x == 0) {
     shared.init_barriers();
   } else if (threadIdx.x == 32 && params.call.tokens) {
@@ -48,29 +56,39 @@ __global__ __launch_bounds__(kGroups* kGroupThreads, 1) void prefill_kernel(cons
 
   const int group = warp_index() / kGroupWarps, warp = warp_index() % kGroupWarps;
   if (group == 0) {
-    ptx::set_warpgroup_registers<Config::kInvertRegisters, Config::kLaunchRegisters>();
+    ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
     if (warp == 0) run_load(params, shared);
-    else run_invert(shared, warp);
+    else if constexpr (Config::kRule == kGdn) run_invert(shared, warp);
   } else if (group <= Config::kPrepareGroups) {
-    ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
-    run_prepare(params, shared, group - 1, warp);
+    if constexpr (Config::kPrepareGroups > 0) {
+      ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
+      run_prepare(params, shared, group - 1, warp);
+    }
   } else {
     ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
     run_scan(params, shared, group - 1 - Config::kPrepareGroups, warp);
   }
 }
 
+// This also binds the device's context to the thread, which the tensor-map encoder needs.
+inline cudaError_t allow_shared_bytes(void (*kernel)(Params), int bytes) {
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
+
 template <typename Config>
 const char* launch(const PrefillArguments& call, cudaStream_t stream) {
   static_assert(sizeof(Shared<Config>) <= 227 * 1024);
+  static_assert(sizeof(Record) == PLA_RECORD_BYTES);
   const auto kernel = prefill_kernel<Config>;
-  // This also binds the device's context to the thread, which the tensor-map encoder needs.
-  cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Config>));
+  cudaError_t error = allow_shared_bytes(kernel, sizeof(Shared<Config>));
   if (error != cudaSuccess) return cudaGetErrorString(error);
 
-  Params params = {.call = call, .activation = Activation(call.gate), .scale = static_cast<float>(call.scale), .group = static_cast<uint32_t>(call.value_heads / call.heads),
- .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
- .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
+  Params params = {.call = call,
+                   .activation = Activation(call.gate),
+                   .scale = static_cast<float>(call.scale),
+                   .group = static_cast<uint32_t>(call.value_heads / call.heads),
+                   .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
+                   .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
   if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads, 1) &&
                        encode_token_map(params.k_map, call.k, call.tokens, call.heads, 1) &&
                        encode_token_map(params.v_map, call.v, call.tokens, call.value_heads, Config::kScanGroups) &&
@@ -78,10 +96,19 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
     return "the driver refused a tensor map for q, k, v or out";
   }
   void* arguments[] = {&params};
+  if constexpr (Config::kRule == kKda) {
+    if (call.tokens && call.sequences) {
+      const auto first = record_kernel<typename Config::Element>;
+      const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
+      error = allow_shared_bytes(first, sizeof(RecordShared));
+      if (error == cudaSuccess) error = cudaLaunchKernel(first, records, kRecordThreads, arguments, sizeof(RecordShared), stream);
+      if (error != cudaSuccess) return cudaGetErrorString(error);
+    }
+  }
   // Blocks without an item still help to clear the rows that belong to no sequence.
   const int blocks = std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
                                 std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
-  error = cudaLaunchKernel(kernel, blocks, kGroups * kGroupThreads, arguments, sizeof(Shared<Config>), stream);
+  error = cudaLaunchKernel(kernel, blocks, Config::kThreads, arguments, sizeof(Shared<Config>), stream);
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
@@ -93,5 +120,5 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
   using namespace pla::prefill;
   // Half a head takes less time per chunk, but prepares each chunk twice: it pays only with idle multiprocessors.
   const bool halves = int64_t{2} * call->sequences * call->value_heads <= call->multiprocessors;
-  return halves ? launch<Config<PLA_ELEMENT, 1>>(*call, stream) : launch<Config<PLA_ELEMENT, 2>>(*call, stream);
+  return halves ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(*call, stream) : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(*call, stream);
 }

@@ -15,6 +15,13 @@ __device__ __forceinline__ int decode_offset(int2 words, const PrefillArguments&
   return min(max(decode_index(words, call.cu_seqlens.dtype), 0), call.tokens);
 }
 
+// Sequence n has the records from `its first token / 64 + n` on, which leaves room for all without a running sum.
+__device__ __forceinline__ int record_index(int sequence, int token) { return token / kChunk + sequence; }
+
+__device__ __forceinline__ Record* find_record(const PrefillArguments& call, int sequence, int token, int head) {
+  return static_cast<Record*>(call.records) + (int64_t{record_index(sequence, token)} * call.value_heads + head);
+}
+
 template <typename Config>
 class Schedule {
  public:

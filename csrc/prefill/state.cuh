@@ -38,10 +38,12 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kCount]
   return fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
 }
 
+constexpr float kLeastHalf = 0x1p-24f;
+
 // Never below what rounds to zero in fp16, since the fp32 values may have been that much.
 template <int kCount>
 __device__ __forceinline__ float largest_magnitude(const Fragment (&fragments)[kCount]) {
-  half2 largest[2] = {__float2half2_rn(0x1p-24f), __float2half2_rn(0x1p-24f)};
+  half2 largest[2] = {__float2half2_rn(kLeastHalf), __float2half2_rn(kLeastHalf)};
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {
     largest[i % 2] = __hmax2(largest[i % 2], __habs2(bit_cast<half2>(fragments[i / 4].quarter[i % 4])));

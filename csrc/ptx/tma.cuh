@@ -22,6 +22,21 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, int4 at, const
                : "memory");
 }
 
+// These two move contiguous bytes, in multiples of 16.
+__device__ __forceinline__ void tma_load(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+__device__ __forceinline__ void tma_store(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               :
+               : "l"(to), "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores have read their shared memory.

@@ -78,4 +78,12 @@ __device__ __forceinline__ void wgmma(float (&d)[64], Descriptor a, Descriptor b
                : "l"(a.bits()), "l"(b.bits()), "n"(int{kAccumulate}));
 }
 
+// The same for d[64 x 64].
+template <bool kAccumulate = true>
+__device__ __forceinline__ void wgmma(float (&d)[32], Descriptor a, Descriptor b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" PLA_R32 "}, %32, %33, %34, 1, 1, 0, 0;"
+               : PLA_D32
+               : "l"(a.bits()), "l"(b.bits()), "n"(int{kAccumulate}));
+}
+
 }  // namespace pla::ptx

@@ -67,6 +67,8 @@ def typical_calls(device: torch.device) -> dict[str, Call]:
     prefill, decode, layer = recurrent | packed | elsewhere, step | elsewhere, step | {"norm": None}
     return {
         "gdn_prefill": check(check_prefill, "gdn", *qkv, *gdn, state, checkpoints=None, **prefill),
+        "kda_prefill": check(check_prefill, "kda", *qkv, *kda, state, checkpoints=None, **prefill),
+        "lightning_prefill": check(check_prefill, "lightning", *qkv, *lightning, state, checkpoints=None, **prefill),
         "gdn_decode": check(check_decode, "gdn", *qkv, *gdn, state, **decode),
         "kda_decode": check(check_decode, "kda", *qkv, *kda, state, **decode),
         "lightning_decode": check(check_decode, "lightning", *qkv, *lightning, state, **decode),

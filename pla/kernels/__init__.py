@@ -11,7 +11,9 @@ from pla.kernels.operators import (
     gdn_prefill,
     kda_decode,
     kda_layer_step,
+    kda_prefill,
     lightning_decode,
+    lightning_prefill,
 )
 
 __all__ = [
@@ -29,6 +31,8 @@ __all__ = [
     "gdn_prefill",
     "kda_decode",
     "kda_layer_step",
+    "kda_prefill",
     "lightning_decode",
+    "lightning_prefill",
     "use_backend",
 ]

@@ -53,6 +53,8 @@ def _heads_of_state(flat: Flat) -> Tensor:
 
 
 gdn_prefill = _define(_signatures.gdn_prefill, _like_v)
+kda_prefill = _define(_signatures.kda_prefill, _like_v)
+lightning_prefill = _define(_signatures.lightning_prefill, _like_v)
 gdn_decode = _define(_signatures.gdn_decode, _like_v)
 kda_decode = _define(_signatures.kda_decode, _like_v)
 lightning_decode = _define(_signatures.lightning_decode, _like_v)

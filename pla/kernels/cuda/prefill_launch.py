@@ -13,18 +13,33 @@ from pla.kernels.devices import describe
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
 
 HEAD_DIM = 128
+CHUNK = 64
+RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head; the build checks it
+
+_RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
+_ELEMENTS = {torch.bfloat16: ("bf16", "nv_bfloat16"), torch.float16: ("fp16", "half")}
 
 LAUNCHERS = {
-    torch.bfloat16: Launcher(Library("prefill-bf16", "prefill/kernel.cu", ("PLA_ELEMENT=nv_bfloat16",))),
-    torch.float16: Launcher(Library("prefill-fp16", "prefill/kernel.cu", ("PLA_ELEMENT=half",))),
+    (rule, dtype): Launcher(
+        Library(
+            f"prefill-{rule}-{name}",
+            "prefill/kernel.cu",
+            (f"PLA_RULE={constant}", f"PLA_ELEMENT={element}", f"PLA_RECORD_BYTES={RECORD_BYTES}"),
+        )
+    )
+    for rule, constant in _RULES.items()
+    for dtype, (name, element) in _ELEMENTS.items()
 }
 
 ARGUMENTS = abi.layout(
-    **dict.fromkeys(("q", "k", "v", "out", "g", "beta"), abi.view_layout(2)),
+    **dict.fromkeys(("q", "k", "v", "out"), abi.view_layout(2)),
+    g=abi.view_layout(3),
+    beta=abi.view_layout(2),
     **dict.fromkeys(("cu_seqlens", "has_initial_state"), abi.view_layout(1)),
     **dict.fromkeys(("initial", "final", "checkpoint"), abi.ROWS),
     checkpoint_positions=abi.view_layout(2),
     gate=abi.GATE,
+    records="Q",
     **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries", "normalize_qk"), "q"),
     scale="d",
     multiprocessors="q",
@@ -33,13 +48,15 @@ _pack = abi.packer(ARGUMENTS).pack
 
 
 def declines(call: PrefillCall) -> str | None:
-    if call.q.dtype not in LAUNCHERS:
+    if call.q.dtype not in _ELEMENTS:
         return f"it takes bf16 or fp16 activations, got {call.q.dtype}"
     if call.q.shape[2] != HEAD_DIM or call.v.shape[2] != HEAD_DIM:
         return f"it takes K = V = {HEAD_DIM}, got K = {call.q.shape[2]} and V = {call.v.shape[2]}"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
         if not has_aligned_rows(tensor):
             return misaligned(name, tensor)
+    if call.rule == "kda" and not has_aligned_rows(call.g):
+        return misaligned("g", call.g)
     pools = (("state", call.initial.pool), ("final_state", call.final.pool), ("checkpoints.pool", call.checkpoint.pool))
     for name, pool in pools:
         if pool is not None and not is_aligned_pool(pool):
@@ -48,7 +65,7 @@ def declines(call: PrefillCall) -> str | None:
 
 
 def load(call: PrefillCall) -> None:
-    LAUNCHERS[call.q.dtype].load()
+    LAUNCHERS[call.rule, call.q.dtype].load()
 
 
 def run(call: PrefillCall) -> None:
@@ -61,13 +78,18 @@ def run(call: PrefillCall) -> None:
     call = without_float64_gates(call)
     device = call.q.device
     tokens, heads, _ = call.q.shape
+    value_heads = call.v.shape[1]
     positions = call.checkpoint_positions
+    g = call.g.expand(2, -1) if call.rule == "lightning" else call.g  # with a token stride of 0
+    records = None
+    if call.rule == "kda":
+        records = call.q.new_empty((tokens // CHUNK + call.sequences, value_heads, RECORD_BYTES), dtype=torch.uint8)
     arguments = _pack(
         *abi.view(call.q, 2),
         *abi.view(call.k, 2),
         *abi.view(call.v, 2),
         *abi.view(call.out, 2),
-        *abi.view(call.g, 2),
+        *abi.view(g, 3),
         *abi.view(call.beta, 2),
         *abi.view(call.cu_seqlens, 1),
         *abi.view(call.has_initial_state, 1),
@@ -76,13 +98,14 @@ def run(call: PrefillCall) -> None:
         *abi.rows(call.checkpoint),
         *abi.view(positions, 2),
         *abi.gate(call.gate),
+        0 if records is None else records.data_ptr(),
         tokens,
         call.sequences,
         heads,
-        call.v.shape[1],
+        value_heads,
         0 if positions is None else positions.shape[1],
         call.normalize_qk,
         call.scale,
         describe(device).multiprocessors,
     )
-    LAUNCHERS[call.q.dtype](arguments, device.index)
+    LAUNCHERS[call.rule, call.q.dtype](arguments, device.index)

@@ -1,6 +1,6 @@
-"""The only code that differs under `TRITON_INTERPRET=1`, where it mends three faults of the interpreter.
+"""The only code that differs under `TRITON_INTERPRET=1`, where it mends four faults of the interpreter.
 
-The interpreter's bf16 arithmetic and `tl.dot` are wrong too. The kernels use neither: they upcast what they load.
+The interpreter's bf16 arithmetic is wrong too. The kernels have none: they upcast what they load.
 """
 
 from typing import Any
@@ -30,6 +30,11 @@ if INTERPRETED:
             return nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
         return x.to(dtype)
 
+    @triton.jit
+    def dot(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
+        """The interpreter multiplies the bits of bf16 operands as integers."""
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), addend)
+
     def loop_bound(x: Any) -> int:
         """With numpy 2.4, Triton 3.6 cannot turn a run-time scalar into a bound of `range`."""
         return int(x.handle.data.item())
@@ -39,6 +44,10 @@ else:
     @triton.jit
     def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return x.to(dtype)
+
+    @triton.jit
+    def dot(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
+        return tl.dot(left, right, addend)
 
     @triton.jit
     def loop_bound(x: tl.tensor) -> tl.tensor:

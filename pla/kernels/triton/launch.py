@@ -1,4 +1,4 @@
-"""Allocates the scratch of a prefill call and launches its four kernels: plan, rescale, prepare, scan."""
+"""Allocates the scratch of a prefill call, and launches its kernels."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pla._contract import NO_ROWS, PrefillCall
+from pla._contract import NO_ROWS, PrefillCall, Rule
 from pla._options import Gate
 from pla.kernels.dtypes import without_float64_gates
+from pla.kernels.triton.lightning import clear_kernel, lightning_kernel
 from pla.kernels.triton.numerics import ACTIVATED, BOUNDED, SOFTPLUS
 from pla.kernels.triton.plan import CHUNK_FIELDS, SEQUENCE_FIELDS, plan_kernel
 from pla.kernels.triton.prepare import COEFFICIENTS, TRIANGLES, prepare_kernel
@@ -31,10 +32,10 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[object, ...]
     warps: int
-    stages: int = 1
+    stages: int = 3
 
 
-def choose_tiling(key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
+def choose_tiling(rule: Rule, key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
     """Every choice fits in 99 KiB of shared memory."""
     key_block = next_power_of_two(key_dim)
     wide = key_block > 128
@@ -57,12 +58,10 @@ def launch_prefill(call: PrefillCall) -> None:
 
 def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
     call = without_float64_gates(call)
-    q, k, v, g, beta, out, gate = call.q, call.k, call.v, call.g, call.beta, call.out, call.gate
-    assert beta is not None
+    q, k, out, initial, final = call.q, call.k, call.out, call.initial, call.final
     tokens, heads, key_dim = q.shape
-    _, value_heads, value_dim = v.shape
-    initial, final = call.initial, call.final
-    tiling = choose_tiling(key_dim, value_dim, q.dtype)
+    _, value_heads, value_dim = out.shape
+    tiling = choose_tiling(call.rule, key_dim, value_dim, q.dtype)
 
     spans = call.sequences + 2
     chunks = tokens // tiling.chunk + spans
@@ -79,9 +78,31 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         warps=1,
     )  # fmt: skip
 
-    queries = q.new_empty((chunks, heads, tiling.chunk, tiling.key_block), dtype=torch.float16)
-    copies = (queries, torch.empty_like(queries), torch.empty_like(queries) if q.dtype is torch.float32 else None)
-    factors = q.new_empty((chunks, heads, FACTORS.value, tiling.chunk), dtype=torch.float32)
+    if call.rule == "lightning":
+        arguments = (chunk_table, out, out.stride(), tokens, value_heads, value_dim, tiling.chunk)
+        yield Launch(clear_kernel, chunks, arguments, warps=4)
+        inputs = (sequence_table, q, k, dense(call.g), q.stride(), k.stride(), call.scale)
+        yield _serial_launch(lightning_kernel, inputs, heads, call, tiling)
+    else:
+        yield from _delta_rule_launches(call, tiling, sequence_table, chunk_table)
+
+
+def _delta_rule_launches(
+    call: PrefillCall, tiling: Tiling, sequence_table: Tensor, chunk_table: Tensor
+) -> Iterator[Launch]:
+    q, k, g, beta, out, gate = call.q, call.k, call.g, call.beta, call.out, call.gate
+    assert beta is not None
+    tokens, heads, key_dim = q.shape
+    _, value_heads, value_dim = out.shape
+    chunks = len(chunk_table)
+
+    def scratch(heads: int, size: int, dtype: torch.dtype = torch.float16) -> Tensor:
+        return q.new_empty((chunks, heads, size), dtype=dtype)
+
+    tile = tiling.chunk * tiling.key_block
+    has_low_keys = q.dtype is torch.float32 and call.rule == "gdn"
+    copies = (scratch(heads, tile), scratch(heads, tile), scratch(heads, tile) if has_low_keys else None)
+    factors = scratch(heads, FACTORS.value * tiling.chunk, torch.float32)
     yield Launch(
         rescale_kernel,
         chunks * heads,
@@ -92,35 +113,45 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
         warps=4,
     )  # fmt: skip
 
-    prepared = (
-        q.new_empty((chunks, value_heads, TRIANGLES.value, tiling.chunk**2), dtype=torch.float16),
-        q.new_empty((chunks, value_heads, COEFFICIENTS.value, tiling.chunk), dtype=torch.float32),
-    )
+    triangles = scratch(value_heads, TRIANGLES.value * tiling.chunk**2)
+    coefficients = scratch(value_heads, COEFFICIENTS.value * tiling.chunk, torch.float32)
+    by_channel: tuple[object, ...] = (None, None, None)
+    by_token, operands, tile_heads = g.stride(), (*copies, None, None), heads
+    if call.rule == "kda":
+        tiles = queries, keys, update_high, update_low = tuple(scratch(value_heads, tile) for _ in range(4))
+        decays = scratch(value_heads, tiling.key_block, torch.float32)
+        by_channel, by_token = (tiles, decays, g.stride()), (0, 0)
+        operands, tile_heads = (queries, update_high, update_low, keys, decays), value_heads
     gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
     yield Launch(
         prepare_kernel,
         chunks * value_heads,
         (
-            chunk_table, g, beta, *gate_tensors, out, *copies, factors, *prepared,
-            out.stride(), *g.stride(), *beta.stride(),
+            chunk_table, g, beta, *gate_tensors, out, *copies, factors, triangles, coefficients, *by_channel,
+            out.stride(), *by_token, *beta.stride(),
             tokens, heads, value_heads, *gate_numbers(gate),
-            value_dim, tiling.key_block, tiling.chunk,
+            key_dim, value_dim, tiling.key_block, tiling.chunk,
         ),
         tiling.prepare_warps,
     )  # fmt: skip
+    yield _serial_launch(scan_kernel, (sequence_table, *operands, triangles, coefficients), tile_heads, call, tiling)
 
-    positions = call.checkpoint_positions
+
+def _serial_launch(kernel: Any, inputs: tuple[object, ...], heads: int, call: PrefillCall, tiling: Tiling) -> Launch:
+    """Both serial kernels end with the same arguments."""
+    v, out, positions = call.v, call.out, call.checkpoint_positions
+    _, value_heads, value_dim = v.shape
     entries = 0 if positions is None else positions.shape[1]
     checkpoint = call.checkpoint if entries else NO_ROWS
-    pools = (initial.pool, final.pool, checkpoint.pool)
-    yield Launch(
-        scan_kernel,
+    pools = (call.initial.pool, call.final.pool, checkpoint.pool)
+    return Launch(
+        kernel,
         call.sequences * value_heads * -(-value_dim // tiling.value_block),
         (
-            sequence_table, *copies, *prepared, v, out, *pools, dense(positions), dense(checkpoint.slots),
+            *inputs, v, out, *pools, dense(positions) if entries else None, dense(checkpoint.slots),
             v.stride(), out.stride(), *(None if pool is None else pool.stride() for pool in pools),
             heads, value_heads, entries, checkpoint.first, checkpoint.stop,
-            key_dim, value_dim, tiling.key_block, tiling.value_block, tiling.chunk, tiling.stages,
+            call.q.shape[2], value_dim, tiling.key_block, tiling.value_block, tiling.chunk, tiling.stages,
         ),
         tiling.scan_warps,
         tiling.stages,

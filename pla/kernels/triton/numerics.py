@@ -7,6 +7,8 @@ from pla import _options
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NORM_EPSILON = tl.constexpr(_options.NORM_EPSILON)
+# Any decay below this (in base 2) is zero in fp32. The floor keeps -inf out of differences and products with zero.
+LOG_DECAY_FLOOR = tl.constexpr(-150.0)
 
 ACTIVATED, SOFTPLUS, BOUNDED = (tl.constexpr(kind) for kind in range(3))
 

@@ -37,6 +37,14 @@ def read_chunk(chunk_table: tl.tensor, chunk: tl.tensor, tokens: tl.tensor) -> t
 
 
 @triton.jit
+def clear_rows(head: tl.tensor, strides: tl.tuple, token: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Zeros these tokens of one head of the output."""
+    for first in range(0, WIDTH, 16):
+        channels = (first + tl.arange(0, 16)[None, :]).to(tl.int64)
+        tl.store(head + token[:, None] * strides[0] + channels * strides[2], 0.0, mask=present[:, None])
+
+
+@triton.jit
 def span_start(cu_seqlens: tl.tensor, span: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Where a span starts, clamped to the batch so that bad offsets cannot reach other memory."""
     offset = tl.where(span <= 1, 0, tokens)

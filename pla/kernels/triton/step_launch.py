@@ -33,9 +33,9 @@ def launch(call: DecodeCall | FlushCall | ConvCall) -> None:
         with torch.cuda.device(device):
             launch(call)
         return
-    for kernel, programs, arguments, warps, _ in LAUNCHES[type(call)](call):
+    for kernel, programs, arguments, warps, stages in LAUNCHES[type(call)](call):
         if programs:
-            kernel[(programs,)](*arguments, num_warps=warps, **OPTIONS)
+            kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, **OPTIONS)
 
 
 def _decode_launches(call: DecodeCall) -> Iterator[Launch]:

@@ -1,0 +1,247 @@
+// One chunk of the scan.
+//
+// Everything is transposed, with value channels as rows and tokens as columns. Each left operand is then the
+// previous product's accumulator, so the chain stays in registers and never waits for another warpgroup's scan.
+#pragma once
+
+#include "prefill/state.cuh"
+
+namespace pla::prefill {
+
+using TokenTiles = float[8 * kChunkTiles];  // a warp's 16 channels x 64 tokens
+
+// Starts result = state rows^T, for the K or Q rows at this address.
+__device__ __forceinline__ void start_readout(TokenTiles& result, const Fragment (&state)[kHeadTiles], const Panel& rows) {
+  const auto descriptor = ptx::Descriptor::swizzled(ptx::shared_address(&rows));
+  ptx::wgmma_fence();
+  ptx::wgmma<kChunk, false>(result, state[0], descriptor);
+#pragma unroll
+  for (int tile = 1; tile < kHeadTiles; ++tile) {
+    ptx::wgmma<kChunk>(result, state[tile], descriptor + KeysAndQueries::tile_offset(tile));
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts result (+)= left (the sum of the matrices)^T, in two halves so as to skip the zero quarter.
+template <bool kAccumulate, Triangles::Matrix kFirst, Triangles::Matrix... kOthers>
+__device__ __forceinline__ void start_triangular(TokenTiles& result, const Fragment (&left)[kChunkTiles],
+                                                 const Triangles& triangles) {
+  constexpr int kHalf = kChunk / 2;
+  const auto base = ptx::Descriptor::quartered(ptx::shared_address(&triangles), Triangles::kStripBytes);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int column = 0; column < kChunkTiles; ++column) {
+#pragma unroll
+    for (int row = column / 2 * 2; row < kChunkTiles; row += 2) {
+      const auto tiles = base + Triangles::tile_offset(row, column);
+      if (column == 0) ptx::wgmma<kHalf, kAccumulate>(result + 8 * row, left[column], tiles + kFirst);
+      else ptx::wgmma<kHalf>(result + 8 * row, left[column], tiles + kFirst);
+      (ptx::wgmma<kHalf>(result + 8 * row, left[column], tiles + kOthers), ...);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts state += writes (the sum of the keys' parts).
+template <typename... Panels>
+__device__ __forceinline__ void start_update(State& state, const Fragment (&writes)[kChunkTiles], const Panels&... keys) {
+  const auto multiply = [&](const Panel& part) {
+    const auto descriptor = ptx::Descriptor::swizzled(ptx::shared_address(&part), KeysAndQueries::kPanelStride);
+#pragma unroll
+    for (int tile = 0; tile < kChunkTiles; ++tile) {
+      ptx::wgmma<kHeadDim, true, true>(state.values, writes[tile], descriptor + tile * kTile * kRowBytes);
+    }
+  };
+  ptx::wgmma_fence();
+  (multiply(keys), ...);
+  ptx::wgmma_commit();
+}
+
+// Turns the predictions S K^T, if the rule has any, into the residuals R.
+template <typename Element, bool kDelta>
+__device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, uint32_t values_address, float scale,
+                                                      const auto& coefficients) {
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    const Fragment values = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
+    const PerToken::Columns value = coefficients.value.columns(tile), prediction = coefficients.prediction.columns(tile);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = unpack<Element>(values.quarter[i / 2]);
+      float& residual = residuals[8 * tile + i];
+      if constexpr (kDelta) residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x) - prediction[i] * residual;
+      else residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x);
+    }
+  }
+}
+
+__device__ __forceinline__ void scale_columns(TokenTiles& tiles, const PerToken& factors, float common = 1.0f) {
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    const PerToken::Columns columns = factors.columns(tile);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tiles[8 * tile + i] *= columns[i] * common;
+  }
+}
+
+__device__ __forceinline__ void scale_state(State& state, float factor) {
+#pragma unroll
+  for (float& value : state.values) value *= factor;
+  ptx::pin(state.values);
+}
+
+__device__ __forceinline__ void scale_state(State& state, const PerToken (&decays)[kHeadPanels], float common) {
+#pragma unroll
+  for (int tile = 0; tile < kHeadTiles; ++tile) {
+    const PerToken::Columns columns = decays[tile / 4].columns(tile % 4);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) state.values[8 * tile + i] *= columns[i] * common;
+  }
+  ptx::pin(state.values);
+}
+
+// The largest magnitude of the state once it has decayed, with the floor of largest_magnitude().
+__device__ __forceinline__ float largest_after(const Fragment (&state)[kHeadTiles], const PerToken (&decays)[kHeadPanels]) {
+  float largest[2] = {};
+#pragma unroll
+  for (int tile = 0; tile < kHeadTiles; ++tile) {
+    const PerToken::Columns columns = decays[tile / 4].columns(tile % 4);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const auto magnitudes = [&](int strip) { return __habs2(bit_cast<half2>(state[tile].quarter[2 * side + strip])); };
+      const float2 pair = __half22float2(__hmax2(__hmax2(magnitudes(0), magnitudes(1)), __float2half2_rn(kLeastHalf)));
+      largest[0] = fmaxf(largest[0], columns[4 * side] * pair.x);
+      largest[1] = fmaxf(largest[1], columns[4 * side + 1] * pair.y);
+    }
+  }
+  return fmaxf(largest[0], largest[1]);
+}
+
+template <int kTiles>
+__device__ __forceinline__ void round_tiles(Fragment (&fragments)[kTiles], const float (&tiles)[8 * kTiles]) {
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) fragments[tile] = round_tile(tiles + 8 * tile);
+  ptx::pin(fragments);
+}
+
+// As they are, for the output, and decayed to the chunk's end, for the state.
+__device__ __forceinline__ void round_writes(Fragment (&rounded)[kChunkTiles], Fragment (&decayed)[kChunkTiles],
+                                             TokenTiles& writes, const PerToken& to_end) {
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    const PerToken::Columns decays = to_end.columns(tile);
+    rounded[tile] = round_tile(writes + 8 * tile);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) writes[8 * tile + i] *= decays[i];
+    decayed[tile] = round_tile(writes + 8 * tile);
+  }
+  ptx::pin(rounded);
+  ptx::pin(decayed);
+}
+
+// Moves the state's scale if the residuals or the decayed state have left its range.
+// Returns the factor that all other scaled data still need.
+__device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residuals, float largest_state) {
+  const float largest = warp_max(fmaxf(largest_magnitude(residuals), largest_state));
+  float rescale = 1.0f;
+  if (!State::in_range(largest)) [[unlikely]] {
+    rescale = state.follow(largest);
+#pragma unroll
+    for (float& residual : residuals) residual *= rescale;
+  }
+  return rescale;
+}
+
+// Advances the state over one chunk, and leaves the output where the values were.
+template <typename Config>
+__device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp) {
+  using Element = typename Config::Element;
+  constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
+  // With registers for both readouts at once, the second runs behind the arithmetic on the first.
+  constexpr bool kEarlyQueries = Config::kScanRegisters > 200 || !kDelta;
+  static_assert(kEarlyQueries || !kPerChannel);
+  const uint32_t stage = turn.stage();
+  const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
+  const Triangles& triangles = shared.ring.triangles(turn);
+  auto& coefficients = shared.ring.coefficients(turn);
+  const int lane = lane_index();
+  const uint32_t values_address = ptx::shared_address(&shared.values[turn.value_stage()][group]) +
+                                  Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
+
+  Fragment rounded_state[kHeadTiles];
+  TokenTiles residuals, outputs;
+  round_tiles(rounded_state, state.values);
+  shared.prepared[stage].wait(turn.phase());
+  if constexpr (kDelta) start_readout(residuals, rounded_state, readout.k);
+  if constexpr (kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
+
+  float decay = 1.0f, largest_state;
+  if constexpr (kPerChannel) {
+    largest_state = largest_after(rounded_state, coefficients.channel_decay);
+  } else {
+    decay = coefficients.from_start[kChunk - 1];
+    largest_state = decay * largest_magnitude(rounded_state);
+  }
+  shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
+  if constexpr (kDelta) {
+    ptx::wgmma_wait<kEarlyQueries>();
+    ptx::pin(residuals);
+  }
+  subtract_from_values<Element, kDelta>(residuals, values_address, power_of_two(state.exponent), coefficients);
+  if constexpr (!kDelta) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(outputs);
+  }
+  const float rescale = keep_in_range(state, residuals, largest_state);
+
+  Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
+  if constexpr (kDelta) {
+    Fragment rounded_residuals[kChunkTiles];
+    round_tiles(rounded_residuals, residuals);
+    if constexpr (!kEarlyQueries) {
+      start_readout(outputs, rounded_state, readout.q);
+      scale_state(state, decay * rescale);
+    }
+    shared.inverted[stage].wait(turn.phase());
+    ptx::wgmma_wait<0>();
+    ptx::pin(outputs);
+    TokenTiles writes;
+    start_triangular<false, Triangles::kInverseHigh, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
+
+    if constexpr (kPerChannel) {
+      scale_state(state, coefficients.channel_decay, rescale);
+#pragma unroll
+      for (float& output : outputs) output *= rescale;
+    } else {
+      if constexpr (kEarlyQueries) scale_state(state, decay * rescale);
+      scale_columns(outputs, coefficients.from_start, rescale);
+    }
+    ptx::pin(outputs);
+    ptx::wgmma_wait<0>();
+    ptx::pin(writes);
+    if constexpr (kPerChannel) round_tiles(rounded_writes, writes);
+    else round_writes(rounded_writes, decayed_writes, writes, coefficients.to_end);
+  } else {
+    scale_state(state, decay * rescale);
+    scale_columns(outputs, coefficients.from_start, rescale);
+    ptx::pin(outputs);
+    round_writes(rounded_writes, decayed_writes, residuals, coefficients.to_end);
+  }
+
+  start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
+  if constexpr (kPerChannel) start_update(state, rounded_writes, update.k, update.q);
+  else start_update(state, decayed_writes, update.k);
+
+  ptx::wgmma_wait<1>();
+  ptx::pin(outputs);
+  scale_columns(outputs, coefficients.output, power_of_two(-state.exponent));
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    ptx::store_fragment<true>(values_address + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
+  }
+  ptx::fence_async_proxy();
+  ptx::wgmma_wait<0>();
+  ptx::pin(state.values);
+}
+
+}  // namespace pla::prefill
