@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 CHIP = Chip("NVIDIA Example 80GB", is_ppu=False, is_hopper=True, multiprocessors=132)
 SHAPE = DecodeShape(layer=False, ring=False, state_dtype=torch.bfloat16, keys_last=True, group=1, heads=8)
 DEFAULT = heuristic(SHAPE, CHIP.multiprocessors)
-FAST, OTHER = DecodeConfig(4, 1, streaming=True), DecodeConfig(2, 2, streaming=True)
+FAST, OTHER = DecodeConfig(1, 4, streaming=True), DecodeConfig(2, 2, streaming=True)
 ONE_SHAPE = ["tune", "--modes", "plain", "--dtypes", "bf16", "--layouts", "k-last", "--heads", "8"]
 
 
@@ -84,7 +84,7 @@ def test_a_partition_of_the_card_does_not_get_its_table(paths, monkeypatch):
 
 VERSION_1 = """{"format": "pla-tuning", "version": 1, "device": {"name": "NVIDIA Example 80GB", "multiprocessors": 132},
 "entries": [{"layer": false, "ring": false, "state_dtype": "bf16", "keys_last": true, "group": 1, "heads": 8,
-"warpgroups": 4, "depth": 1, "streaming": true, "serial_heads": false}]}"""
+"warpgroups": 1, "depth": 4, "streaming": true, "serial_heads": false}]}"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -100,10 +100,10 @@ DAMAGE = {
     "newer": (VERSION_1.replace('"version": 1', '"version": 2'), "format version 1, got 2"),
     "another card": (VERSION_1.replace("80GB", "40GB"), "got one for .*40GB"),
     "no entries": (VERSION_1.replace("entries", "rows"), "list of entries"),
-    "missing field": (VERSION_1.replace('"depth": 1,', ""), "entry 1"),
-    "float for a count": (VERSION_1.replace('"depth": 1', '"depth": 1.0'), "entry 1"),
+    "missing field": (VERSION_1.replace('"depth": 4,', ""), "entry 1"),
+    "float for a count": (VERSION_1.replace('"depth": 4', '"depth": 4.0'), "entry 1"),
     "no bucket": (VERSION_1.replace('"heads": 8', '"heads": 9'), "a shape that can be tuned"),
-    "no candidate": (VERSION_1.replace('"depth": 1', '"depth": 3'), "serves its shape"),
+    "no candidate": (VERSION_1.replace('"depth": 4', '"depth": 3'), "serves its shape"),
 }
 
 

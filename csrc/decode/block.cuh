@@ -1,10 +1,8 @@
-// What a decode block is given, which part of the work is its own, and what its threads share.
+// The shape of a decode block, which part of the work is its own, and what its threads share.
 #pragma once
 
-#include "common/gates.cuh"
-#include "common/pool.cuh"
 #include "common/tiles.cuh"
-#include "decode/arguments.h"
+#include "decode/params.cuh"
 #include "ptx/launch.cuh"
 
 namespace pla::decode {
@@ -14,68 +12,99 @@ constexpr int kHeadTiles = kHeadDim / kTileRows;
 constexpr int kGroupThreads = 128;
 constexpr int kGroupWarps = kGroupThreads / 32;
 constexpr int kMaxRingCapacity = 16;
-constexpr int kMaxGridY = 65535;
 
-struct Params {
-  DecodeArguments call;
-  Activation activation;
-  float scale, norm_eps;
-  int group;             // value heads for each key head
-  int heads_per_block;   // taken in turn
-  int cluster_blocks;    // the blocks of a layer step that share a key head
-  int prefetching_rows;  // requests whose blocks may start before the previous kernel ends
-};
-
-template <typename Stored_, bool kKeysLast_, bool kLayer_, int kGroups_, int kDepth_, bool kRing_>
+template <typename Stored_, bool kKeysLast_, bool kLayer_, bool kUsual_, int kGroups_, int kDepth_, bool kRing_>
 struct Config {
   using Stored = Stored_;
-  static constexpr bool kKeysLast = kKeysLast_, kLayer = kLayer_, kRing = kRing_;
+  using Params = decode::Params<kUsual_>;
+  static constexpr bool kKeysLast = kKeysLast_, kLayer = kLayer_, kUsual = kUsual_, kRing = kRing_;
+  static constexpr bool kInPlace = kUsual || kLayer || kRing;
   static constexpr int kGroups = kGroups_, kDepth = kDepth_;
   static constexpr int kThreads = kGroups * kGroupThreads;
   static constexpr int kTiles = kGroups * kDepth;
-  static constexpr int kRows = kTiles * kTileRows;
   static constexpr int kBlocksPerHead = kHeadTiles / kTiles;
   static constexpr bool kWholeHead = kBlocksPerHead == 1;
   static_assert(kWholeHead || !kRing, "a head's fill count has one owner");
 };
 
+// The grid is (the blocks that share a key head, key heads, requests).
 struct Place {
-  int request, row;
-  int head, key_head;
-  int first_value;  // the block's first row of the head's state
-};
-
-__device__ __forceinline__ int request_index() { return blockIdx.z * kMaxGridY + blockIdx.y; }
-
-// Per-channel work has one thread of a warpgroup for each channel.
-__device__ __forceinline__ uint32_t channel_index() { return threadIdx.x % kGroupThreads; }
-
-// One step's change of the state: S = S * decay + outer(update, key).
-struct alignas(16) Entry {
-  float key[kHeadDim], update[kHeadDim], decay[kHeadDim];
+  uint32_t request, key_head, head;
+  uint32_t part_of_head;  // which of the head's blocks this is
+  uint32_t warp;
+  uint32_t row;  // of the pool, once the slot has arrived
+  bool is_live;  // and not padding
 };
 
 template <typename Config>
-struct alignas(16) Shared {
-  float vector[3][kHeadDim];             // q and k, not yet normalised, and the block's rows of v
-  float decay[kHeadDim];
-  float squares[2][kGroupWarps];         // of q and k, by warp
-  float4 sums[2][Config::kKeysLast ? 1 : Config::kGroups * kGroupWarps][kTileRows / 4];
-  float output[Config::kRows];           // before the norm
-  float output_squares[kHeadTiles];
-  ptx::Barrier output_squares_arrived;
-  float beta;
+__device__ __forceinline__ Place first_place(const typename Config::Params& params) {
+  const uint32_t turns = Config::kLayer && Config::kWholeHead ? params.heads_per_block : 1;
+  return {.request = params.first_request + blockIdx.z,
+          .key_head = blockIdx.y,
+          .head = blockIdx.y * params.group + blockIdx.x / Config::kBlocksPerHead * turns,
+          .part_of_head = blockIdx.x % Config::kBlocksPerHead,
+          .warp = static_cast<uint32_t>(warp_index())};
+}
+
+template <typename Config>
+__device__ __forceinline__ uint32_t group_of(const Place& place) {
+  return Config::kGroups == 1 ? 0 : place.warp / kGroupWarps;
+}
+
+// The first of the tiles that this thread's warpgroup takes in turn.
+template <typename Config>
+__device__ __forceinline__ uint32_t first_tile(const Place& place) {
+  return place.part_of_head * Config::kTiles + group_of<Config>(place) * Config::kDepth;
+}
+
+// Four neighbouring channels.
+struct alignas(16) Quad {
+  float at[kLaneChannels];
 };
 
-__device__ __forceinline__ float warp_sum(float x) {
+__device__ __forceinline__ uint32_t first_channel() { return lane_index() * kLaneChannels; }
+
+struct alignas(16) HeadVector {
+  float at[kHeadDim];
+
+  __device__ __forceinline__ Quad& quad(uint32_t channel = first_channel()) {
+    return *reinterpret_cast<Quad*>(at + channel);
+  }
+};
+
+template <typename Config>
+struct Shared {
+  HeadVector vector[kGates], decay;  // q and k are normalised
+  float beta;
+  // Each warp's share of S k and S q with a v-last pool. Successive tiles alternate, so one barrier each is enough.
+  float2 partial_sums[2][Config::kKeysLast ? 1 : Config::kGroups * kGroupWarps][Config::kKeysLast ? 1 : 32];
+
+  struct Nothing {};
+  struct ForNorm {
+    HeadVector output, factors;
+    ptx::Barrier output_arrived;
+  };
+  struct ForRing {
+    HeadVector decay;                   // of the pool's state, through the pending entries and this step
+    float2 overlaps[kMaxRingCapacity];  // of each pending entry's decayed key with k and with q
+  };
+  std::conditional_t<Config::kLayer, ForNorm, Nothing> norm;
+  std::conditional_t<Config::kRing, ForRing, Nothing> ring;
+};
+
+// The product of two vectors of which each lane has a quad.
+__device__ __forceinline__ float warp_dot(const Quad& a, const Quad& b) {
+  float sum = fmaf(a.at[3], b.at[3], fmaf(a.at[2], b.at[2], fmaf(a.at[1], b.at[1], __fmul_rn(a.at[0], b.at[0]))));
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) x = __fadd_rn(x, __shfl_xor_sync(kAllLanes, x, distance));
-  return x;
+  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  return sum;
 }
 
-__device__ __forceinline__ float sum_of_four(const float* x) {
-  const float4 four = *reinterpret_cast<const float4*>(x);
-  return (four.x + four.y) + (four.z + four.w);
+__device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
+  return {__fmul_rn(a.at[0], b.at[0]), __fmul_rn(a.at[1], b.at[1]), __fmul_rn(a.at[2], b.at[2]),
+          __fmul_rn(a.at[3], b.at[3])};
 }
+
+__device__ __forceinline__ Quad repeated(float x) { return {x, x, x, x}; }
 
 }  // namespace pla::decode

@@ -3,82 +3,88 @@
 //   q, k, v = silu(conv(x))                              the layer step only
 //   S       = S * exp(g)                                 after the ring's pending entries, if there is a ring
 //   u       = beta * (v - S k), or v for Lightning
+//   o       = scale * (S q + u (k . q))                  then the gated RMSNorm of a layer step
 //   S       = S + outer(u, k)                            stored, or left as one more entry of the ring
-//   o       = scale * S q, then the gated RMSNorm of a layer step
 //
-// The time goes into moving the state, once in and once out. A head is four tiles of
-// 32 rows, and a block takes one, two or all four (Config). All arithmetic is fp32.
+// Taking o before the update lets S k and S q share one reduction. The time goes into moving the state, once in and
+// once out. A head is four tiles of 32 rows, and a block takes one, two or all four (Config). All arithmetic is fp32.
 //
-// Who waits for whom. A block's threads meet once, when q, k, v and the gates are in shared memory, and with a v-last
-// pool in each row product. The blocks of a layer step that share a key head are a cluster: they meet once, before
-// the first of them overwrites the convolution's history, and those of one head send each other their sums of squares.
+// Who waits for whom. A warp waits for its own lines of a tile. A block's threads meet when q, k, v and the gates are
+// in shared memory, once more with a ring, and for each tile of a v-last pool. The blocks of a layer step that share a
+// key head are a cluster: they meet once, before the first of them overwrites the convolution's history and before any
+// sends its outputs to the first block of its head, which waits for them and applies the norm.
 //
 // This file is built once for each PLA_STORED, PLA_KEYS_LAST and PLA_LAYER.
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
+#include <atomic>
 
+#include "decode/prefetch.cuh"
 #include "decode/step.cuh"
 
 namespace pla::decode {
 
+// The fewest with which a thread does not spill.
 template <typename Config>
-__device__ __forceinline__ Staging<Config>& staging() {
-  extern __shared__ uint4 dynamic_shared[];
-  return *reinterpret_cast<Staging<Config>*>(dynamic_shared);
+constexpr int registers() {
+  if (!Config::kUsual) return Config::kLayer ? 255 : 128;
+  if (Config::kLayer) return Config::kWholeHead ? 128 : 96;
+  if (Config::kDepth == 1) return 64;
+  return Config::kRing && Config::kGroups > 1 ? 80 : 96;
 }
 
 // Enough blocks on a multiprocessor that the loads of some overlap the arithmetic of others.
 template <typename Config>
 constexpr int resident_blocks() {
-  constexpr int kRegisters = Config::kLayer || Config::kRing ? 128 : 80;
-  return std::min<int>(65536 / (Config::kThreads * kRegisters), 200 * 1024 / sizeof(Staging<Config>));
+  return std::min(65536 / (Config::kThreads * registers<Config>()), 200 * 1024 / TileQueue<Config>::kBytes);
 }
 
 template <typename Config>
 __global__ __launch_bounds__(Config::kThreads, resident_blocks<Config>()) void step_kernel(
-    const __grid_constant__ Params params) {
+    const __grid_constant__ Params<Config::kUsual> params) {
   __shared__ Shared<Config> shared;
-  const DecodeArguments& call = params.call;
   ptx::release_dependents();
-  if (request_index() < params.prefetching_rows) prefetch<Config>(params, first_place<Config>(params));
-  if constexpr (Config::kLayer) Norm<Config>::set_up(shared);
-  ptx::wait_for_earlier_kernels();
-  if (request_index() >= call.requests) return;
-
-  const int2 slot = fetch_row(call.initial, request_index());
-  const int2 final_slot = Config::kLayer || Config::kRing ? slot : fetch_row(call.final, request_index());
   Place place = first_place<Config>(params);
+  if (__builtin_expect(place.request < params.prefetching_requests, false)) prefetch<Config>(params, place);
+  if constexpr (Config::kLayer) set_up_gathering(shared, place);
+  ptx::wait_for_earlier_kernels();
+
   const int heads = Config::kLayer && Config::kWholeHead ? params.heads_per_block : 1;
 #pragma unroll 1
   for (int turn = 0; turn < heads; ++turn, ++place.head) {
     if (turn) __syncthreads();
-    step_head(params, shared, staging<Config>(), place, slot, final_slot, turn == 0);
+    step_head(params, shared, place, turn == 0);
   }
 }
 
 template <typename Config>
-__global__ __launch_bounds__(Config::kThreads) void flush_kernel(const __grid_constant__ Params params) {
-  const DecodeArguments& call = params.call;
-  if (request_index() >= call.requests) return;
-  const Place place = {.row = decode_row(fetch_row(call.initial, request_index()), call.initial),
-                       .head = static_cast<int>(blockIdx.x)};
-  if (place.row == kNoRow) return;
+__global__ __launch_bounds__(Config::kThreads) void flush_kernel(
+    const __grid_constant__ Params<Config::kUsual> params) {
+  Place place = first_place<Config>(params);
+  const Slot slot(params.initial, place.request);
+  if (slot.is_padding(params.initial)) return;
+  place.row = slot.row;
+  place.is_live = true;
 
-  Entry* entries = staging<Config>().entries();
-  const int fill = request_entries<Config>(call.ring, place, *fill_count(call.ring, place), entries);
-  const int group = threadIdx.x / kGroupThreads;
-  const ptx::CachePolicy policy(false);
-  if (fill) staging<Config>().tiles[group].request(call.initial.pool, place, group, policy);
-  ptx::wait_for_copies();
+  TileQueue<Config> tiles(params, place);
+  PendingUpdates<Config> pending(params.ring);
+  pending.fetch_count(place);
+  if (pending.count()) tiles.start(params, place);
+  pending.load_entries(place);
   __syncthreads();
-  if (threadIdx.x == 0) *fill_count(call.ring, place) = 0;
-  if (!fill) return;
-  const Corner corner = thread_corner<Config>(group);
-  Tile tile = staging<Config>().tiles[group].read(corner);
-  replay(tile, entries, fill, corner);
-  store_tile<Config>(tile, call.initial.pool, place.row, place.head, corner, policy);
+  pending.store_count(place, 0);
+  if (!pending.count()) return;
+
+  const Share<Config> share;
+#pragma unroll 1
+  for (int level = 0; level < Config::kDepth; ++level) {
+    const uint32_t first_row = (first_tile<Config>(place) + level) * kTileRows + share.row;
+    Tile tile = tiles.take(level, share);
+    pending.replay(tile, first_row, share);
+    tiles.release(level);
+    store_tile<Config>(params, tile, place.row, place.head, first_row, share.key);
+  }
 }
 
 // A cluster has as many of a group's heads as divide it and fit, and each block takes the rest in turn.
@@ -89,59 +95,76 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
   return heads;
 }
 
-template <typename Config>
-const char* launch(void (*kernel)(Params), const DecodeArguments& call, cudaStream_t stream) {
-  const int group = call.value_heads / call.heads;
-  const int cluster_heads = !Config::kLayer ? group : call.serial_heads ? 1 : heads_in_cluster(group, Config::kBlocksPerHead);
-  const int heads_per_block = group / cluster_heads;
-  if (!Config::kWholeHead && heads_per_block > 1) return "this call needs blocks of whole heads";
+// Once for each kernel and device, since it takes as long as a launch.
+template <typename Config, auto kKernel>
+cudaError_t raise_shared_memory_limit() {
+  constexpr int kMostBytes = TileQueue<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
+  if (kMostBytes + sizeof(Shared<Config>) <= 48 * 1024) return cudaSuccess;
+  static std::atomic<uint64_t> raised_on;
+  int device;
+  if (const cudaError_t error = cudaGetDevice(&device)) return error;
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (raised_on & bit) return cudaSuccess;
+  const cudaError_t error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
+  if (error == cudaSuccess) raised_on |= bit;
+  return error;
+}
 
-  const int blocks_per_request = call.value_heads / heads_per_block * Config::kBlocksPerHead;
-  const int resident = call.multiprocessors * resident_blocks<Config>();
-  Params params = {.call = call,
-                   .activation = Activation(call.gate),
-                   .scale = static_cast<float>(call.scale),
-                   .norm_eps = static_cast<float>(call.layer.norm_eps),
-                   .group = group,
-                   .heads_per_block = heads_per_block,
-                   .cluster_blocks = Config::kLayer ? cluster_heads * Config::kBlocksPerHead : 1,
-                   .prefetching_rows = call.pdl ? std::min<int>(call.requests, resident / blocks_per_request) : 0};
+template <typename Config, auto kKernel>
+const char* launch(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
+  int parallel_heads = params.group;
+  if (Config::kLayer) parallel_heads = call.serial_heads ? 1 : heads_in_cluster(params.group, Config::kBlocksPerHead);
+  const unsigned blocks_per_key_head = parallel_heads * Config::kBlocksPerHead;
+  params.heads_per_block = params.group / parallel_heads;
+  params.is_cluster = Config::kLayer && blocks_per_key_head > 1;
+  if (!Config::kWholeHead && params.heads_per_block > 1) return "this call needs blocks of whole heads";
 
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
   if (call.pdl) {
+    params.prefetching_requests = call.multiprocessors * resident_blocks<Config>() / (blocks_per_key_head * call.heads);
     attributes[count] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (params.cluster_blocks > 1) {
+  if (params.is_cluster) {
     attributes[count] = {.id = cudaLaunchAttributeClusterDimension};
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(params.cluster_blocks), 1, 1};
+    attributes[count++].val.clusterDim = {blocks_per_key_head, 1, 1};
   }
-  const cudaLaunchConfig_t config = {
-      .gridDim = dim3(blocks_per_request, std::min<int>(call.requests, kMaxGridY), (call.requests - 1) / kMaxGridY + 1),
-      .blockDim = dim3(Config::kThreads),
-      .dynamicSmemBytes = sizeof(Staging<Config>) + call.ring.capacity * sizeof(Entry),
-      .stream = stream,
-      .attrs = attributes,
-      .numAttrs = count};
-  void* arguments[] = {&params};
-  cudaError_t error = cudaSuccess;
-  if constexpr (Config::kWholeHead) {
-    constexpr int kMostBytes = sizeof(Staging<Config>) + Config::kRing * kMaxRingCapacity * sizeof(Entry);
-    error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
+
+  constexpr int kMaxGridZ = 65535;
+  cudaError_t error = raise_shared_memory_limit<Config, kKernel>();
+  for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
+    const cudaLaunchConfig_t config = {
+        .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),
+        .blockDim = dim3(Config::kThreads),
+        .dynamicSmemBytes =
+            static_cast<size_t>(TileQueue<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
+        .stream = stream,
+        .attrs = attributes,
+        .numAttrs = count};
+    void* arguments[] = {&params};
+    error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments);
   }
-  if (error == cudaSuccess) error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
-template <int kGroups, int kDepth, bool kRing = false>
-using Built = Config<PLA_STORED, PLA_KEYS_LAST, PLA_LAYER, kGroups, kDepth, kRing>;
+template <bool kUsual, int kGroups, int kDepth, bool kRing = false>
+using Built = Config<PLA_STORED, PLA_KEYS_LAST, PLA_LAYER, kUsual, kGroups, kDepth, kRing>;
 
 template <typename Config, typename... Others>
-const char* launch_step(const DecodeArguments& call, cudaStream_t stream) {
-  if (call.warpgroups == Config::kGroups && call.depth == Config::kDepth) return launch<Config>(step_kernel<Config>, call, stream);
-  if constexpr (sizeof...(Others) > 0) return launch_step<Others...>(call, stream);
+const char* launch_one_of(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
+  if (call.warpgroups == Config::kGroups && call.depth == Config::kDepth)
+    return launch<Config, step_kernel<Config>>(call, params, stream);
+  if constexpr (sizeof...(Others) > 0) return launch_one_of<Others...>(call, params, stream);
   else return "there is no kernel with these warpgroups and this depth";
+}
+
+template <bool kUsual>
+const char* launch_step(const DecodeArguments& call, Params<kUsual>& params, cudaStream_t stream) {
+  if (call.ring.capacity)
+    return launch_one_of<Built<kUsual, 1, 4, true>, Built<kUsual, 2, 2, true>>(call, params, stream);
+  return launch_one_of<Built<kUsual, 1, 1>, Built<kUsual, 1, 2>, Built<kUsual, 1, 4>, Built<kUsual, 2, 2>>(call, params,
+                                                                                                           stream);
 }
 
 }  // namespace pla::decode
@@ -151,9 +174,17 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                                                                          cudaStream_t stream) {
   using namespace pla::decode;
   if (call->requests == 0) return nullptr;
+  const bool is_flush = !call->q.data;
+  if (!is_flush && is_usual(*call)) {
+    Converter<true> convert;
+    Params<true> params = make_params(*call, convert);
+    if (convert.all_fit) return launch_step(*call, params, stream);
+  }
+  Converter<false> convert;
+  Params<false> params = make_params(*call, convert);
 #if !PLA_LAYER
-  if (!call->q.data) return launch<Built<4, 1, true>>(flush_kernel<Built<4, 1, true>>, *call, stream);
+  using Flush = Built<false, 1, 4, true>;
+  if (is_flush) return launch<Flush, flush_kernel<Flush>>(*call, params, stream);
 #endif
-  if (call->ring.capacity) return launch_step<Built<1, 4, true>, Built<2, 2, true>, Built<4, 1, true>>(*call, stream);
-  return launch_step<Built<1, 1>, Built<1, 2>, Built<2, 1>, Built<1, 4>, Built<2, 2>, Built<4, 1>>(*call, stream);
+  return launch_step(*call, params, stream);
 }

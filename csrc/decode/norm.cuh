@@ -1,61 +1,72 @@
-// The gated RMSNorm behind the recurrence: one thread for each of the block's rows, so one warp for each tile.
-// The squares are summed by tile and then over the four tiles, wherever those are, so the order never changes.
+// The gated RMSNorm behind the recurrence. A head's outputs gather in its first block, where the warp of the gates
+// normalises them all, so the order of the sum does not depend on how the head was split.
 #pragma once
 
-#include "decode/block.cuh"
+#include "decode/operands.cuh"
 
 namespace pla::decode {
 
+// weight * activation(gate), which does not have to wait for the state.
 template <typename Config>
-class Norm {
+class NormFactors {
+  using Params = typename Config::Params;
+
  public:
-  // Before the cluster's first barrier.
-  __device__ __forceinline__ static void set_up(Shared<Config>& shared) {
-    if (!Config::kWholeHead && threadIdx.x == 0) {
-      shared.output_squares_arrived.init(1);
-      ptx::fence_barrier_init();
-    }
+  __device__ __forceinline__ void fetch(const Params& params, const Place& place) {
+    const auto& weight = params.layer.norm_weight;
+    const auto& gate = params.layer.norm_gate;
+    weight_.fetch(weight.at(first_channel()), weight.stride[0], weight.dtype);
+    gate_.fetch(gate.at(place.request, place.head, first_channel()), gate.stride[2], gate.dtype);
   }
 
-  template <typename Policy>
-  __device__ __forceinline__ void fetch(const LayerParts& layer, const Place& place) {
-    if (!layer.norm_weight.data || threadIdx.x >= Config::kRows) return;
-    const int channel = place.first_value + threadIdx.x;
-    weight_ = Policy::fetch(layer.norm_weight, offset_of(layer.norm_weight, channel));
-    gate_ = Policy::fetch(layer.norm_gate, offset_of(layer.norm_gate, place.request, place.head, channel));
-  }
-
-  // Called by the whole block, after the cluster's first barrier, once `shared.output` is written.
-  __device__ __forceinline__ void write_output(const Params& params, Shared<Config>& shared, const Place& place) const {
-    const LayerParts& layer = params.call.layer;
-    const bool has_row = threadIdx.x < Config::kRows;
-    __syncthreads();
-    const float output = has_row ? shared.output[threadIdx.x] : 0.0f;
-    const float squares = warp_sum(__fmul_rn(output, output));
-    float& slot = shared.output_squares[(place.first_value + threadIdx.x) / kTileRows % kHeadTiles];
-
-    if constexpr (Config::kWholeHead) {
-      if (has_row && lane_index() == 0) slot = squares;
-      __syncthreads();
-    } else if (has_row) {
-      ptx::Barrier& arrived = shared.output_squares_arrived;
-      const uint32_t first_rank = ptx::cluster_rank() / Config::kBlocksPerHead * Config::kBlocksPerHead;
-      if (lane_index() < Config::kBlocksPerHead) ptx::send(first_rank + lane_index(), slot, squares, arrived);
-      if (threadIdx.x == 0) arrived.expect_bytes(sizeof(shared.output_squares));
-      if (threadIdx.x < 32) arrived.arrive_as_warp();
-      arrived.wait(0);
-    }
-    if (!has_row) return;
-
-    const float gate = decode_float(gate_, layer.norm_gate.dtype);
-    const float factor = decode_float(weight_, layer.norm_weight.dtype) * sigmoid(gate) * (layer.norm_silu ? gate : 1.0f);
-    const float normalized = output * rsqrtf(fmaf(sum_of_four(shared.output_squares), 1.0f / kHeadDim, params.norm_eps));
-    const View<3>& out = params.call.out;
-    store_float(out, offset_of(out, place.request, place.head, place.first_value + threadIdx.x), normalized * factor);
+  __device__ __forceinline__ void publish(const Params& params, Shared<Config>& shared) const {
+    Quad gate = gate_.decode(params.layer.norm_gate.dtype);
+#pragma unroll
+    for (float& x : gate.at) x = __fmul_rn(sigmoid(x), params.layer.norm_silu ? x : 1.0f);
+    shared.norm.factors.quad() = weight_.decode(params.layer.norm_weight.dtype) * gate;
   }
 
  private:
-  uint32_t weight_, gate_;
+  RawQuad<false> weight_;
+  RawQuad<Config::kUsual> gate_;
 };
+
+// Before the cluster's barrier.
+template <typename Config>
+__device__ __forceinline__ void set_up_gathering(Shared<Config>& shared, const Place& place) {
+  if (Config::kWholeHead || place.warp || place.part_of_head) return;
+  if (lane_index() == 0) shared.norm.output_arrived.init(1);
+  ptx::fence_barrier_init();
+}
+
+// After the cluster's barrier.
+template <typename Config>
+__device__ __forceinline__ void gather_output(Shared<Config>& shared, const Place& place, int row, float output) {
+  if constexpr (Config::kWholeHead) {
+    shared.norm.output.at[row] = output;
+  } else {
+    // A cluster is one row of the grid, so blockIdx.x is a block's rank.
+    ptx::send(blockIdx.x - place.part_of_head, shared.norm.output.at[row], output, shared.norm.output_arrived);
+  }
+}
+
+// Called by the whole block, once it has sent its outputs.
+template <typename Config>
+__device__ __forceinline__ void write_normalized(const typename Config::Params& params, Shared<Config>& shared,
+                                                 const Place& place) {
+  if constexpr (Config::kWholeHead) __syncthreads();
+  if (place.warp != kGates || place.part_of_head) return;
+  if constexpr (!Config::kWholeHead) {
+    ptx::Barrier& arrived = shared.norm.output_arrived;
+    if (lane_index() == 0) arrived.expect_bytes(sizeof(shared.norm.output));
+    arrived.arrive_as_warp();
+    arrived.wait(0);
+  }
+  const Quad output = shared.norm.output.quad(), factors = shared.norm.factors.quad();
+  const float inverse_rms = rsqrtf(fmaf(warp_dot(output, output), 1.0f / kHeadDim, params.layer.norm_eps));
+  const auto& out = params.out;
+  store_quad<Config::kUsual>(out.at(place.request, place.head, first_channel()), out.stride[2], out.dtype,
+                             output * repeated(inverse_rms) * factors);
+}
 
 }  // namespace pla::decode

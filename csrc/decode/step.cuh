@@ -1,124 +1,124 @@
-// One block's step, from the prefetch before the dependency wait to the last store.
+// One block's step on one head, from the load of its slot to the last store.
 #pragma once
 
 #include "decode/inputs.cuh"
-#include "decode/norm.cuh"
 #include "decode/ring.cuh"
 
 namespace pla::decode {
 
 template <typename Config>
-__device__ __forceinline__ Place first_place(const Params& params) {
-  const uint32_t head = blockIdx.x / Config::kBlocksPerHead * (Config::kLayer ? params.heads_per_block : 1);
-  return {.request = request_index(),
-          .row = kNoRow,
-          .head = static_cast<int>(head),
-          .key_head = static_cast<int>(head / static_cast<uint32_t>(params.group)),
-          .first_value = static_cast<int>(blockIdx.x % Config::kBlocksPerHead * Config::kRows)};
+__device__ __forceinline__ void write_output(const typename Config::Params& params, const Place& place, uint32_t row,
+                                             float output, bool wanted) {
+  const bool is_half = !Config::kUsual && params.out.dtype == kFloat16;
+  const uint16_t bits = is_half ? __half_as_ushort(output) : __bfloat16_as_ushort(output);
+  ptx::store_half_word_if(wanted, params.out.at(place.request, place.head, row), bits);
 }
 
-// Earlier kernels may still be writing anything, the slots included, so nothing read here outlives this function.
 template <typename Config>
-__device__ __forceinline__ void prefetch(const Params& params, Place place) {
-  const DecodeArguments& call = params.call;
-  const int2 slot = fetch_row(call.initial, place.request);
-  Inputs<Config> inputs(true);
-  inputs.template fetch<Hint>(call, place);
-  if constexpr (Config::kLayer) Norm<Config>().template fetch<Hint>(call.layer, place);
-  place.row = decode_row(slot, call.initial);
-  if (place.row == kNoRow) return;
-  if (threadIdx.x == 0) {
-    prefetch_state(call.initial.pool, place.row, place.head, blockIdx.x % Config::kBlocksPerHead, Config::kBlocksPerHead);
-    if constexpr (Config::kRing) ptx::prefetch_l2(fill_count(call.ring, place));
+__device__ __forceinline__ void clear_output(const typename Config::Params& params, const Place& place) {
+  constexpr int kRows = Config::kTiles * kTileRows;
+  write_output<Config>(params, place, place.part_of_head * kRows + threadIdx.x, 0.0f, threadIdx.x < kRows);
+}
+
+// A block that takes several heads in turn prepares q and k with the first one only.
+template <typename Config>
+__device__ __forceinline__ void step_head(const typename Config::Params& params, Shared<Config>& shared, Place place,
+                                          bool first_head) {
+  TileQueue<Config> tiles(params, place);
+  PendingUpdates<Config> pending(params.ring);
+  Window<Config::kUsual> window;
+
+  // Each role has its own copy of these lines, so that its loads overlap the slot's and its arithmetic the state's.
+  // They hold ptxas to that order: a __syncwarp() costs nothing and keeps loads in place, and the branch keeps the
+  // arithmetic behind the state's copies. The slot must not cross a branch, as all loads that do are awaited together.
+  const auto prepare = [&](auto&& role) {
+    const Slot slot(params.initial, place.request);
+    __syncwarp();
+    role.fetch(params, place);
+    __syncwarp();
+    place.row = slot.row;
+    place.is_live = !slot.is_padding(params.initial);
+    if constexpr (Config::kRing) pending.fetch_count(place);
+    role.fetch_from_row(params, place);
+    __syncwarp();
+    tiles.start(params, place);
+    if (place.is_live) role.publish(params, place, shared);
+  };
+  constexpr bool kHasSpareWarps = Config::kGroups > 1 || (Config::kLayer && Config::kWholeHead);
+  const bool projects = place.warp < kGates && (first_head || place.warp == kValue);
+  if (projects) prepare(Projection<Config>(window));
+  else if (kHasSpareWarps && place.warp != kGates) prepare(NoInput());
+  else if (params.decay_per_channel) prepare(Gates<Config, kLaneChannels>());
+  else prepare(Gates<Config, 1>());
+  if (!place.is_live) {
+    ptx::wait_for_copies();  // their zeros must land while the shared memory is still this block's
+    return clear_output<Config>(params, place);
   }
-  inputs.template fetch_history<Hint>(call, place);
-}
 
-template <typename Config>
-__device__ __forceinline__ void clear_output(const DecodeArguments& call, const Place& place) {
-  if (threadIdx.x >= Config::kRows) return;
-  store_float(call.out, offset_of(call.out, place.request, place.head, place.first_value + threadIdx.x), 0.0f);
-}
-
-// The rest of the ring's new entry, besides the update, and its new count.
-template <typename Config>
-__device__ __forceinline__ void advance_ring(const Ring& ring, const Shared<Config>& shared, const Place& place,
-                                             int fill, float key_factor) {
-  const int channel = threadIdx.x;
-  if (channel == 0) *fill_count(ring, place) = fill < ring.capacity ? fill + 1 : 0;
-  if (channel >= kHeadDim || fill == ring.capacity) return;
-  *ring_value(ring.keys, place, fill, channel) = __fmul_rn(shared.vector[kKey][channel], key_factor);
-  if (channel == 0 || ring.decays.stride[3]) *ring_value(ring.decays, place, fill, channel) = shared.decay[channel];
-}
-
-template <typename Config>
-__device__ __forceinline__ void step_head(const Params& params, Shared<Config>& shared, Staging<Config>& staging, Place place,
-                                          int2 slot, int2 final_slot, bool first_head) {
-  const DecodeArguments& call = params.call;
-  const bool has_norm = Config::kLayer && call.layer.norm_weight.data;
-  const bool meets_cluster = Config::kLayer && first_head && params.cluster_blocks > 1;
-  const ptx::CachePolicy policy(call.streaming);
-  const int first_tile = place.first_value / kTileRows, own_tiles = threadIdx.x / kGroupThreads * Config::kDepth;
-
-  Inputs<Config> inputs(first_head);
-  Norm<Config> norm;
-  inputs.template fetch<Load>(call, place);
-  if constexpr (Config::kLayer) norm.template fetch<Load>(call.layer, place);
-  place.row = decode_row(slot, call.initial);
-  if (place.row == kNoRow) return clear_output<Config>(call, place);
-
-  int fill = Config::kRing ? __ldca(fill_count(call.ring, place)) : 0;
-  inputs.template fetch_history<Load>(call, place);
-#pragma unroll
-  for (int level = 0; level < Config::kDepth; ++level) {
-    staging.tiles[own_tiles + level].request(call.initial.pool, place, first_tile + own_tiles + level, policy);
-  }
-  if constexpr (Config::kRing) fill = request_entries<Config>(call.ring, place, fill, staging.entries());
-  inputs.publish(params, shared);
-  ptx::wait_for_copies();
+  const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
+  if constexpr (Config::kRing) pending.load_entries(place);
   __syncthreads();
+  const bool meets_cluster = Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster);
   if (meets_cluster) ptx::cluster_arrive();
 
-  const auto normalizer = [&](Part part) {
-    return call.normalize_qk ? rsqrtf(sum_of_four(shared.squares[part]) + kNormEpsilon) : 1.0f;
+  const bool has_norm = Config::kLayer && params.has_norm;
+  const bool defers = Config::kRing && !pending.is_full();
+  const bool stores = Config::kInPlace ? !defers : !final_slot.is_padding(params.final);
+  const float key_dot_query = warp_dot(shared.vector[kKey].quad(), shared.vector[kQuery].quad());
+  HeadVector* state_decay = &shared.decay;
+  if constexpr (Config::kRing) {
+    pending.store_count(place, defers ? pending.count() + 1 : 0);
+    if (defers) pending.append_key_and_decay(place, shared);
+    pending.publish_overlaps(place, shared);
+    state_decay = &shared.ring.decay;
+    __syncthreads();
+  }
+  const Share<Config> share;
+  KeyVector key, query, decay;
+  const auto load_vectors = [&] {
+    key = share.keys_of(shared.vector[kKey]);
+    query = share.keys_of(shared.vector[kQuery]);
+    decay = share.keys_of(*state_decay);
   };
-  const float key_factor = normalizer(kKey), output_factor = params.scale * normalizer(kQuery);
-  const bool defers = Config::kRing && fill < call.ring.capacity;
-  const int final_row = Config::kLayer || Config::kRing ? place.row : decode_row(final_slot, call.final);
+  if constexpr (!Config::kRing) load_vectors();
+  const float beta = shared.beta;
 
 #pragma unroll 1
   for (int level = 0; level < Config::kDepth; ++level) {
-    const Corner corner = thread_corner<Config>(first_tile + own_tiles + level);
-    Tile tile = staging.tiles[own_tiles + level].read(corner);
-    if constexpr (Config::kRing) replay(tile, staging.entries(), fill, corner);
-    tile.decay(KeyVector(shared.decay, corner));
-
-    KeyVector key(shared.vector[kKey], corner);
-#pragma unroll
-    for (float& x : key.at) x = __fmul_rn(x, key_factor);
-    const RowVector predictions = tile.times(key, shared, 0);
-    RowVector update = *reinterpret_cast<const RowVector*>(shared.vector[kValue] + corner.row - place.first_value);
-    if (call.beta.data) {
-#pragma unroll
-      for (int i = 0; i < kThreadRows; ++i) update.at[i] = __fmul_rn(shared.beta, update.at[i] - predictions.at[i]);
+    const uint32_t first_row = (first_tile<Config>(place) + level) * kTileRows + share.row, row = first_row + share.own;
+    const float value = shared.vector[kValue].at[row];
+    Tile tile = tiles.take(level, share);
+    if constexpr (Config::kRing) {
+      if (!defers) pending.replay(tile, first_row, share);
+      load_vectors();  // only now, since the replay needs their registers
     }
-    tile.add_outer(update, key);
-    if (!defers && final_row != kNoRow) store_tile<Config>(tile, call.final.pool, final_row, place.head, corner, policy);
+    tile.decay(decay);
+    float2 products = tile.row_products(key, query, share, shared, level);
+    tiles.release(level);
+    if constexpr (Config::kRing) products = pending.correct(products, row, shared);
 
-    const float output = output_factor * tile.times(KeyVector(shared.vector[kQuery], corner), shared, 1).own(corner);
-    if (RowVector::owns_one(corner)) {
-      const int row = RowVector::own_row(corner);
-      if (defers) *ring_value(call.ring.updates, place, fill, row) = update.own(corner);
-      if (has_norm) shared.output[row - place.first_value] = output;
-      else store_float(call.out, offset_of(call.out, place.request, place.head, row), output);
+    const float update = params.has_beta ? __fmul_rn(beta, value - products.x) : value;
+    const Quad updates = spread_over_rows<Config>(update);
+    const float output = __fmul_rn(params.scale, fmaf(update, key_dot_query, products.y));
+    if (meets_cluster && level == 0) ptx::cluster_wait();
+    if constexpr (Config::kLayer) {
+      if (has_norm && share.writes) gather_output(shared, place, row, output);
+    }
+    write_output<Config>(params, place, row, output, !has_norm && share.writes);
+    if (defers && share.writes) pending.append_update(place, row, update);
+    if (stores) {
+      tile.add_outer(updates, key);
+      store_tile<Config>(params, tile, final_slot.row, place.head, first_row, share.key);
     }
   }
 
-  if constexpr (Config::kRing) advance_ring(call.ring, shared, place, fill, key_factor);
   if constexpr (Config::kLayer) {
-    if (meets_cluster) ptx::cluster_wait();
-    inputs.shift_history(call, place);
-    if (has_norm) norm.write_output(params, shared, place);
+    // Every block that reads this history has done so, and the first of them moves it on.
+    if (projects && (place.warp == kValue ? place.part_of_head : blockIdx.x) == 0) {
+      const Quad newest = window.newest.decode(params.out.dtype);
+      window.history.store_shifted(params.layer, place.row, conv_channel(params, place), newest);
+    }
+    if (has_norm) write_normalized(params, shared, place);
   }
 }
 

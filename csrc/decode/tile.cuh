@@ -1,184 +1,169 @@
 // A warpgroup's tile of the state: 32 rows x 128 keys, of which a thread holds 4 rows x 8 keys.
 //
-// A thread's keys are two runs of four, 64 apart, so it moves four elements at a time in either layout. The layout
-// decides only which threads are neighbours. All arithmetic is spelled out, so that every configuration rounds alike.
+// A warp holds whole lines of the tile: 8 rows of a k-last pool, or 32 keys of a v-last one. All arithmetic is spelled
+// out, so that every configuration rounds alike.
 #pragma once
 
 #include "decode/block.cuh"
-#include "ptx/math.cuh"
 
 namespace pla::decode {
 
 constexpr int kThreadRows = 4, kThreadKeys = 8;
-constexpr int kKeyThreads = kHeadDim / kThreadKeys, kRowThreads = kTileRows / kThreadRows;
 
-struct Corner {
-  int row, key;  // the thread's first, within the head
+// A thread's share of a per-key vector.
+struct KeyVector {
+  Quad first, second;
+
+  __device__ __forceinline__ float operator[](int i) const { return (i < 4 ? first : second).at[i % 4]; }
 };
 
+// Which elements of a tile are this thread's.
 template <typename Config>
-__device__ __forceinline__ Corner thread_corner(int tile) {
-  const uint32_t thread = channel_index();
-  const int row = Config::kKeysLast ? thread / kKeyThreads : thread % kRowThreads;
-  const int key = Config::kKeysLast ? thread % kKeyThreads : thread / kRowThreads;
-  return {tile * kTileRows + row * kThreadRows, key * 4};
+struct Share {
+  // Its keys are two quads, this far apart, so that neighbouring lanes touch neighbouring memory.
+  static constexpr int kQuadGap = Config::kKeysLast && sizeof(typename Config::Stored) == 4 ? kHeadDim / 2 : 4;
+  // Four lanes this far apart hold the same rows, and each finishes one of them.
+  static constexpr int kLaneGap = Config::kKeysLast ? 1 : 8;
+
+  uint32_t row, key;  // the first of each
+  uint32_t own;       // which of its rows it finishes
+  bool writes;        // four threads finish each row, and one of them writes the results
+
+  __device__ __forceinline__ Share() {
+    const uint32_t thread = threadIdx.x % kGroupThreads;
+    row = (Config::kKeysLast ? thread / 16 : thread % 8) * kThreadRows;
+    key = (Config::kKeysLast ? thread % 16 : thread / 8) * (kQuadGap == 4 ? 8 : 4);
+    own = thread / kLaneGap % kThreadRows;
+    writes = Config::kKeysLast ? thread % 16 < kThreadRows : thread < 32;
+  }
+
+  __device__ __forceinline__ KeyVector keys_of(HeadVector& vector) const {
+    return {vector.quad(key), vector.quad(key + kQuadGap)};
+  }
+};
+
+__device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+__device__ __forceinline__ float2 from_lane_across(int distance, float2 x) {
+  return {__shfl_xor_sync(kAllLanes, x.x, distance), __shfl_xor_sync(kAllLanes, x.y, distance)};
 }
 
-// A thread's share of a per-key vector in shared memory.
-struct KeyVector {
-  float at[kThreadKeys];
+// Of two lanes, one gets the sum of their `first` and the other that of their `second`.
+__device__ __forceinline__ float2 trade_sums(int distance, bool takes_second, float2 first, float2 second) {
+  return (takes_second ? second : first) + from_lane_across(distance, takes_second ? first : second);
+}
 
-  __device__ __forceinline__ KeyVector(const float* vector, Corner corner) {
-    *reinterpret_cast<float4*>(at) = *reinterpret_cast<const float4*>(vector + corner.key);
-    *reinterpret_cast<float4*>(at + 4) = *reinterpret_cast<const float4*>(vector + corner.key + kHeadDim / 2);
+// The values that the threads have for their own rows, for all of this thread's rows.
+template <typename Config>
+__device__ __forceinline__ Quad spread_over_rows(float own_value) {
+  Quad values;
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) {
+    values.at[i] = Config::kKeysLast ? __shfl_sync(kAllLanes, own_value, i, kThreadRows)
+                                     : __shfl_sync(kAllLanes, own_value, lane_index() % 8 + i * 8);
   }
-};
-
-struct alignas(16) RowVector {
-  float at[kThreadRows];
-
-  // Each row's result is written by one of the threads that share it.
-  __device__ __forceinline__ float own(Corner corner) const {
-    return corner.key & 8 ? (corner.key & 4 ? at[3] : at[2]) : (corner.key & 4 ? at[1] : at[0]);
-  }
-  __device__ __forceinline__ static bool owns_one(Corner corner) { return corner.key < 4 * kThreadRows; }
-  __device__ __forceinline__ static int own_row(Corner corner) { return corner.row + corner.key / 4; }
-};
+  return values;
+}
 
 struct Tile {
   float at[kThreadRows][kThreadKeys];
 
+  template <typename Visitor>
+  __device__ __forceinline__ static void for_each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows * kThreadKeys; ++i) visit(i / kThreadKeys, i % kThreadKeys);
+  }
+
   __device__ __forceinline__ void decay(const KeyVector& factors) {
-#pragma unroll
-    for (int i = 0; i < kThreadRows * kThreadKeys; ++i) at[i / 8][i % 8] = __fmul_rn(at[i / 8][i % 8], factors.at[i % 8]);
+    for_each([&](int i, int j) { at[i][j] = __fmul_rn(at[i][j], factors[j]); });
   }
 
-  __device__ __forceinline__ void add_outer(const RowVector& update, const KeyVector& key) {
-#pragma unroll
-    for (int i = 0; i < kThreadRows * kThreadKeys; ++i) at[i / 8][i % 8] = fmaf(update.at[i / 8], key.at[i % 8], at[i / 8][i % 8]);
+  __device__ __forceinline__ void add_outer(const Quad& update, const KeyVector& key) {
+    for_each([&](int i, int j) { at[i][j] = fmaf(update.at[i], key[j], at[i][j]); });
   }
 
-  // The products of whole rows with a vector. Successive calls must alternate `buffer`.
+  // (S k, S q) for the thread's own row. Called by the whole block, with successive values of `turn`.
   template <typename Config>
-  __device__ __forceinline__ RowVector times(const KeyVector& vector, Shared<Config>& shared, int buffer) const {
-    RowVector sums = {};
-#pragma unroll
-    for (int i = 0; i < kThreadRows * kThreadKeys; ++i) sums.at[i % 4] = fmaf(at[i % 4][i / 4], vector.at[i / 4], sums.at[i % 4]);
+  __device__ __forceinline__ float2 row_products(const KeyVector& key, const KeyVector& query,
+                                                 const Share<Config>& share, Shared<Config>& shared, int turn) const {
+    float2 sums[kThreadRows] = {};
+    for_each([&](int i, int j) { sums[i] = {fmaf(at[i][j], key[j], sums[i].x), fmaf(at[i][j], query[j], sums[i].y)}; });
 
-    constexpr int kNearest = Config::kKeysLast ? 1 : kRowThreads, kBeyond = Config::kKeysLast ? kKeyThreads : 32;
-#pragma unroll
-    for (int distance = kNearest; distance < kBeyond; distance *= 2) {
-#pragma unroll
-      for (float& sum : sums.at) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
-    if constexpr (!Config::kKeysLast) {
-      const int warp = threadIdx.x / 32, first_warp = warp / kGroupWarps * kGroupWarps, place = threadIdx.x % kRowThreads;
-      if (lane_index() < kRowThreads) shared.sums[buffer][warp][place] = bit_cast<float4>(sums);
+    constexpr int kGap = Share<Config>::kLaneGap;
+    const float2 even = trade_sums(2 * kGap, share.own & 2, sums[0], sums[2]);
+    const float2 odd = trade_sums(2 * kGap, share.own & 2, sums[1], sums[3]);
+    float2 sum = trade_sums(kGap, share.own & 1, even, odd);
+    if constexpr (Config::kKeysLast) {
+      sum = sum + from_lane_across(4, sum);
+      return sum + from_lane_across(8, sum);
+    } else {
+      auto& partial = shared.partial_sums[turn % 2];
+      partial[threadIdx.x / 32][lane_index()] = sum;
       __syncthreads();
-      RowVector parts[kGroupWarps];
-#pragma unroll
-      for (int i = 0; i < kGroupWarps; ++i) parts[i] = bit_cast<RowVector>(float4(shared.sums[buffer][first_warp + i][place]));
-#pragma unroll
-      for (int i = 0; i < kThreadRows; ++i) sums.at[i] = (parts[0].at[i] + parts[1].at[i]) + (parts[2].at[i] + parts[3].at[i]);
-    }
-    return sums;
-  }
-};
-
-template <typename Stored, bool kKeysLast>
-struct PoolLayout {
-  // A thread's elements are eight runs of four along the contiguous axis.
-  using Run = std::conditional_t<sizeof(Stored) == 4, uint4, uint2>;
-  static constexpr int kRuns = kThreadRows * kThreadKeys / 4;
-
-  // A line is contiguous in the pool: a row, or a key's column.
-  __device__ static constexpr int line_of(int run) { return kKeysLast ? run % 4 : run % 4 + run / 4 * kHeadDim / 2; }
-  __device__ static constexpr int place_of(int run) { return kKeysLast ? run / 4 * kHeadDim / 2 : 0; }
-  __device__ __forceinline__ static int64_t line_bytes(const View<4>& pool) { return pool.stride[kKeysLast ? 2 : 3] * sizeof(Stored); }
-
-  template <typename AnyTile>
-  __device__ __forceinline__ static auto& element(AnyTile& tile, int run, int i) {
-    return kKeysLast ? tile.at[run % 4][run / 4 * 4 + i] : tile.at[i][run];
-  }
-
-  __device__ __forceinline__ static char* address(const View<4>& pool, uint32_t row, uint32_t head, Corner corner) {
-    const uint32_t line = kKeysLast ? corner.row : corner.key, place = kKeysLast ? corner.key : corner.row;
-    char* in_first_row = static_cast<char*>(pool.data) + line * line_bytes(pool) + (head * pool.stride[1] + place) * sizeof(Stored);
-    return ptx::opaque(ptx::opaque(in_first_row) + row * pool.stride[0] * sizeof(Stored));
-  }
-
-  __device__ __forceinline__ static void store(const Tile& tile, const View<4>& pool, int row, int head, Corner corner,
-                                               ptx::CachePolicy policy) {
-    char* first = address(pool, row, head, corner);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const float4 four = {element(tile, run, 0), element(tile, run, 1), element(tile, run, 2), element(tile, run, 3)};
-      Run* to = reinterpret_cast<Run*>(first + line_of(run) * line_bytes(pool) + place_of(run) * sizeof(Stored));
-      if constexpr (sizeof(Stored) == 4) ptx::store(to, bit_cast<uint4>(four), policy);
-      else ptx::store(to, {pack<Stored>(four.x, four.y), pack<Stored>(four.z, four.w)}, policy);
+      const uint32_t first_warp = Config::kGroups == 1 ? 0 : threadIdx.x / kGroupThreads * kGroupWarps;
+      const auto of_warp = [&](int warp) { return partial[first_warp + warp][lane_index()]; };
+      return (of_warp(0) + of_warp(1)) + (of_warp(2) + of_warp(3));
     }
   }
 };
 
-// A tile in shared memory, as the pool has it. Loading it straight into registers would hold up the work on the
-// inputs, since a warp waits for its loads together.
-template <typename Config>
-class StagedTile {
+// Moves a thread's share between registers and memory whose lines are `pitch` bytes apart, a run of elements at a time.
+template <typename Config, typename Stored = typename Config::Stored, bool kKeysLast = Config::kKeysLast>
+class Runs {
  public:
-  // Called by a warpgroup.
-  __device__ __forceinline__ void request(const View<4>& pool, const Place& place, int tile, ptx::CachePolicy policy) {
-    constexpr int kPieceElements = sizeof(uint4) / sizeof(Stored), kLinePieces = kLine / kPieceElements;
-    const int line = channel_index() / kLinePieces, along = channel_index() % kLinePieces * kPieceElements;
-    const Corner corner = {tile * kTileRows + (Config::kKeysLast ? line : along), Config::kKeysLast ? along : line};
-    const char* from = Layout::address(pool, place.row, place.head, corner);
-#pragma unroll
-    for (int first = 0; first < kPieces; first += kGroupThreads) {
-      ptx::start_copy(pieces_[first + channel_index()], from, policy);
-      from += kGroupThreads / kLinePieces * Layout::line_bytes(pool);
-    }
+  __device__ __forceinline__ static uint64_t offset(uint32_t row, uint32_t key, uint64_t pitch) {
+    return (kKeysLast ? row : key) * pitch + (kKeysLast ? key : row) * sizeof(Stored);
   }
 
-  __device__ __forceinline__ Tile read(Corner corner) const {
-    const int row = corner.row % kTileRows;
-    const Stored* first = reinterpret_cast<const Stored*>(pieces_) + (Config::kKeysLast ? row * kLine + corner.key : corner.key * kLine + row);
+  __device__ __forceinline__ static Tile load(const char* corner, uint32_t pitch) {
     Tile tile;
 #pragma unroll
-    for (int run = 0; run < Layout::kRuns; ++run) {
-      const auto bits = *reinterpret_cast<const Layout::Run*>(first + Layout::line_of(run) * kLine + Layout::place_of(run));
-      RowVector four;
-      if constexpr (sizeof(Stored) == 4) {
-        four = bit_cast<RowVector>(bits);
-      } else {
-        const float2 low = unpack<Stored>(bits.x), high = unpack<Stored>(bits.y);
-        four = {low.x, low.y, high.x, high.y};
-      }
+    for (int run = 0; run < kRuns; ++run) {
+      const auto words = bit_cast<Words>(Run(*reinterpret_cast<const Run*>(corner + run_offset(run, pitch))));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) Layout::element(tile, run, i) = four.at[i];
+      for (int i = 0; i < kWords; ++i) {
+        if constexpr (sizeof(Stored) == 4) {
+          element(tile, run, i) = __uint_as_float(words.at[i]);
+        } else {
+          const float2 pair = unpack<Stored>(words.at[i]);
+          element(tile, run, 2 * i) = pair.x;
+          element(tile, run, 2 * i + 1) = pair.y;
+        }
+      }
     }
     return tile;
   }
 
+  __device__ __forceinline__ static void store(const Tile& tile, char* corner, uint64_t pitch,
+                                               ptx::CachePolicy policy) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      Words words;
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        if constexpr (sizeof(Stored) == 4) words.at[i] = __float_as_uint(element(tile, run, i));
+        else words.at[i] = pack<Stored>(element(tile, run, 2 * i), element(tile, run, 2 * i + 1));
+      }
+      ptx::store(reinterpret_cast<Run*>(corner + run_offset(run, pitch)), bit_cast<Run>(words), policy);
+    }
+  }
+
  private:
-  using Stored = typename Config::Stored;
-  using Layout = PoolLayout<Stored, Config::kKeysLast>;
-  static constexpr int kLine = Config::kKeysLast ? kHeadDim : kTileRows;
-  static constexpr int kPieces = kTileRows * kHeadDim * sizeof(Stored) / sizeof(uint4);
-
-  uint4 pieces_[kPieces];
-};
-
-// The final pool may have another dtype and layout than the one that the kernel was built to read.
-template <typename Config>
-__device__ __forceinline__ void store_tile(const Tile& tile, const View<4>& pool, int row, int head, Corner corner,
-                                           ptx::CachePolicy policy) {
-  const auto store_as = [&]<typename Stored>(Stored) {
-    if (pool.stride[3] == 1) PoolLayout<Stored, true>::store(tile, pool, row, head, corner, policy);
-    else PoolLayout<Stored, false>::store(tile, pool, row, head, corner, policy);
+  static constexpr int kQuadGap = Share<Config>::kQuadGap;
+  static constexpr int kLength = kKeysLast && sizeof(Stored) == 2 && kQuadGap == 4 ? 8 : 4;
+  static constexpr int kRuns = kThreadRows * kThreadKeys / kLength, kWords = kLength * sizeof(Stored) / 4;
+  using Run = std::conditional_t<kWords == 4, uint4, uint2>;
+  struct Words {
+    uint32_t at[kWords];
   };
-  if constexpr (Config::kLayer || Config::kRing) PoolLayout<typename Config::Stored, Config::kKeysLast>::store(tile, pool, row, head, corner, policy);
-  else if (pool.dtype == kFloat32) store_as(float{});
-  else if (pool.dtype == kBFloat16) store_as(nv_bfloat16{});
-  else store_as(half{});
-}
+
+  __device__ __forceinline__ static uint64_t run_offset(int run, uint64_t pitch) {
+    return kKeysLast ? offset(run % 4, run / 4 * kQuadGap, pitch) : offset(0, run % 4 + run / 4 * kQuadGap, pitch);
+  }
+
+  __device__ __forceinline__ static auto& element(auto& tile, int run, int i) {
+    return kKeysLast ? tile.at[run % 4][run / 4 * 4 + i] : tile.at[i][run];
+  }
+};
 
 }  // namespace pla::decode

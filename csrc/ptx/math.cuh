@@ -15,6 +15,15 @@ PLA_APPROXIMATE(rsqrt, "rsqrt")
 PLA_APPROXIMATE(reciprocal, "rcp")
 #undef PLA_APPROXIMATE
 
+// A choice that the compiler cannot turn into a branch.
+__device__ __forceinline__ float select(bool condition, float if_true, float if_false) {
+  float x;
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; selp.f32 %0, %1, %2, p; }"
+      : "=f"(x)
+      : "f"(if_true), "f"(if_false), "r"(unsigned{condition}));
+  return x;
+}
+
 // Hides where a value came from, so that what is derived from it is neither hoisted out of a loop into scarce
 // registers nor multiplied out again.
 __device__ __forceinline__ unsigned opaque(unsigned x) {

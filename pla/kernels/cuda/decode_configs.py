@@ -32,7 +32,7 @@ class DecodeConfig(NamedTuple):
 
 
 # The (warpgroups, depth) that `csrc/decode/kernel.cu` has.
-BLOCK_SHAPES = ((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (4, 1))
+BLOCK_SHAPES = ((1, 1), (1, 2), (1, 4), (2, 2))
 
 
 @cache
@@ -54,5 +54,6 @@ def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:
 
 def heuristic(shape: DecodeShape, multiprocessors: int) -> DecodeConfig:
     """For a device with no tuned table: small blocks while they help to occupy it."""
-    wanted = DecodeConfig(1, 1) if shape.heads <= multiprocessors else DecodeConfig(1, 2)
-    return wanted if wanted in candidates(shape) else DecodeConfig(2, 2)
+    few_heads = shape.heads <= multiprocessors
+    by_size = [DecodeConfig(1, 1), DecodeConfig(1, 2), DecodeConfig(2, 2) if few_heads else DecodeConfig(1, 4)]
+    return next(config for config in by_size[0 if few_heads else 1 :] if config in candidates(shape))
