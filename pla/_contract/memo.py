@@ -5,6 +5,9 @@ class, layout, dtype, device, shape, strides and `requires_grad`. The verdict de
 no tensor, address or value is kept. That class is private: without it, every call gets the full check.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,6 +30,20 @@ class Verdict(NamedTuple):
     scale: float
 
 
+@dataclass(slots=True)
+class Kind:
+    """Good calls that differ in nothing but their tensors' addresses and values."""
+
+    guards: Any
+    verdict: Verdict
+    relaunch: Callable[[Any], bool] | None = None  # a back end's shortcut for them, which says whether it ran
+
+
+_recalled: ContextVar[Kind | None] = ContextVar("recalled_kind", default=None)
+
+# The kind of the decode call that this thread checked last, or None if it had not been seen before.
+recalled_kind = _recalled.get
+
 # Every argument: those that are not tensors, the tensors (one with the batch size first), and the bundles.
 Arguments = tuple[
     tuple[Any, ...], tuple[Tensor | None, ...], Gate | None, UpdateRing | None, Conv | None, GatedNorm | None
@@ -36,11 +53,13 @@ Arguments = tuple[
 def recall(arguments: Arguments) -> Verdict | None:
     try:
         variants, tensors = _look_up(arguments)
-        for guards, verdict in variants:
-            if guards.check(*tensors):
-                return verdict
+        for kind in variants:
+            if kind.guards.check(*tensors):
+                _recalled.set(kind)
+                return kind.verdict
     except (AttributeError, TypeError, RuntimeError):
         pass  # a bad call, which the full check will explain
+    _recalled.set(None)
     return None
 
 
@@ -51,12 +70,12 @@ def remember(arguments: Arguments, verdict: Verdict) -> None:
         if {type(tensor) for tensor in tensors} <= {Tensor, Parameter} and len(set(map(id, tensors))) == len(tensors):
             guard_class: Any = torch._C._dynamo.guards.TensorGuards
             guards = guard_class(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            variants[:] = [(guards, verdict), *variants[: _MAX_VARIANTS - 1]]
+            variants[:] = [Kind(guards, verdict), *variants[: _MAX_VARIANTS - 1]]
     except (AttributeError, TypeError):
         pass  # a PyTorch without these guards, or a symbolic size
 
 
-def _look_up(arguments: Arguments) -> tuple[list[tuple[Any, Verdict]], list[Tensor]]:
+def _look_up(arguments: Arguments) -> tuple[list[Kind], list[Tensor]]:
     settings, tensors, gate, ring, conv, norm = arguments
     if gate is not None:
         settings += (type(gate), gate.lower_bound, gate.softplus_beta, gate.softplus_threshold, gate.beta_scale)
@@ -81,5 +100,5 @@ def _look_up(arguments: Arguments) -> tuple[list[tuple[Any, Verdict]], list[Tens
 
 
 @lru_cache(maxsize=4096, typed=True)  # typed, since 1 equals True but is no flag
-def _variants(*key: object) -> list[tuple[Any, Verdict]]:
+def _variants(*key: object) -> list[Kind]:
     return []

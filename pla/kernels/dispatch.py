@@ -1,4 +1,4 @@
-"""Chooses the back end of a call."""
+"""Chooses the back end of a call, and runs it."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from pla._contract import Call
+from pla._contract.memo import Kind
 from pla._environment import backend_name
 from pla.kernels import cuda, reference, triton
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError, UnsupportedCallError
@@ -44,6 +45,17 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.reset(previous)
 
 
+def run_call(call: Call, kind: Kind | None) -> None:
+    """Once `cuda` has run a decode call of a known kind, later ones skip the choice and most of the packing."""
+    relaunch = None if kind is None else kind.relaunch
+    if relaunch is not None and (_forced.get() or backend_name() or "cuda") == "cuda" and relaunch(call):
+        return
+    backend = choose_backend(call)
+    backend.run(call)
+    if kind is not None and backend is cuda:
+        kind.relaunch = cuda.relaunch_of(call)
+
+
 def choose_backend(call: Call) -> Backend:
     device = call.device
     forced = _forced.get() or backend_name()
@@ -64,7 +76,7 @@ def choose_backend(call: Call) -> Backend:
         except MissingCompilerError as error:
             if name not in _warned:
                 _warned.add(name)
-                warnings.warn(f"falling back to a slower back end: {error}", RuntimeWarning, stacklevel=4)
+                warnings.warn(f"falling back to a slower back end: {error}", RuntimeWarning, stacklevel=5)
         except BackendUnavailableError:
             pass
         else:

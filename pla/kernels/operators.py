@@ -8,10 +8,12 @@ from torch.compiler import is_compiling
 
 from pla import _signatures
 from pla._arguments import Flat, Parameters
+from pla._contract import DecodeCall
+from pla._contract.memo import recalled_kind
 from pla._diagnostics import diagnose
 from pla._environment import diagnostics_are_set
 from pla._wrapping import CheckedCall, publish
-from pla.kernels.dispatch import choose_backend
+from pla.kernels.dispatch import run_call
 from pla.kernels.tracing import Allocator, TorchOperator
 
 P = ParamSpec("P")
@@ -23,9 +25,10 @@ def _define(signature: Callable[P, CheckedCall[R]], allocate: Allocator | None) 
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call: Any = signature(*args, **kwargs)
+        kind = recalled_kind() if type(call) is DecodeCall else None
         if diagnostics_are_set():
             diagnose(parameters.operator, parameters.flatten(args, kwargs), call)
-        choose_backend(call).run(call)
+        run_call(call, kind)
         return call.out
 
     compiled = TorchOperator(parameters, run, allocate)

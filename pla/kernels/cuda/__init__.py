@@ -6,6 +6,7 @@ import torch
 
 from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
 from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch
+from pla.kernels.cuda.decode_relaunch import Relaunch, can_relaunch
 from pla.kernels.devices import describe
 from pla.kernels.errors import BackendUnavailableError
 
@@ -32,3 +33,8 @@ def load(call: Call) -> None:
 
 def run(call: Call) -> None:
     _BY_CALL[type(call)].run(call)
+
+
+def relaunch_of(call: Call) -> Relaunch | None:
+    """A faster way to run calls like this one, which has been run."""
+    return Relaunch(call) if isinstance(call, DecodeCall) and can_relaunch(call) else None

@@ -9,7 +9,7 @@ from pla._options import UpdateRing
 from pla.kernels.cuda import abi
 from pla.kernels.cuda.alignment import is_aligned_pool, misaligned
 from pla.kernels.cuda.build import Library
-from pla.kernels.cuda.decode_configs import DecodeShape
+from pla.kernels.cuda.decode_configs import DecodeConfig, DecodeShape
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.cuda.tuning import choose_config
 from pla.kernels.devices import describe
@@ -86,13 +86,13 @@ def shape_of(call: DecodeCall) -> DecodeShape:
     return DecodeShape(layer, call.ring is not None, state.dtype, state.stride(3) == 1, group, requests * value_heads)
 
 
-def _launcher(call: DecodeCall | FlushCall) -> Launcher:
+def launcher_of(call: DecodeCall | FlushCall) -> Launcher:
     layer = isinstance(call, DecodeCall) and isinstance(call.inputs, Layer)
     return LAUNCHERS[layer, call.state.dtype, call.state.stride(3) == 1]
 
 
 def load(call: DecodeCall | FlushCall) -> None:
-    _launcher(call).load()
+    launcher_of(call).load()
 
 
 def run(call: DecodeCall | FlushCall) -> None:
@@ -100,15 +100,17 @@ def run(call: DecodeCall | FlushCall) -> None:
     if isinstance(call, FlushCall):
         arguments = _flush_arguments(call)
     else:
+        config = choose_config(device, shape_of(call))
+        pdl = pdl_by_default() if call.pdl is None else call.pdl
         try:
-            arguments = _step_arguments(call, device)
+            arguments = step_arguments(call, config, pdl)
         except KeyError:  # float64 has no code; looking for it first would slow every call
             call = without_float64_gates(call)
-            arguments = _step_arguments(call, device)
-    _launcher(call)(arguments, device.index)
+            arguments = step_arguments(call, config, pdl)
+    launcher_of(call)(arguments, device.index)
 
 
-def _step_arguments(call: DecodeCall, device: torch.device) -> bytes:
+def step_arguments(call: DecodeCall, config: DecodeConfig, pdl: bool) -> bytes:
     inputs, initial = call.inputs, abi.rows(call.initial)
     if isinstance(inputs, Layer):
         projections, layer = _split_projections(inputs, call.heads), _layer_arguments(inputs)
@@ -129,9 +131,9 @@ def _step_arguments(call: DecodeCall, device: torch.device) -> bytes:
         value_heads,
         call.normalize_qk,
         call.scale,
-        *choose_config(device, shape_of(call)),
-        pdl_by_default() if call.pdl is None else call.pdl,
-        describe(device).multiprocessors,
+        *config,
+        pdl,
+        describe(call.device).multiprocessors,
     )
     return common + (_NO_RING if call.ring is None else _ring_arguments(call.ring)) + layer
 
@@ -146,8 +148,13 @@ def _split_projections(layer: Layer, heads: int) -> abi.Values:
     """The views of q, k and v in `x`."""
     address, dtype, request_stride, channel_stride = abi.view(layer.x, 2)
     rest = (dtype, request_stride, HEAD_DIM * channel_stride, channel_stride)
-    part_bytes = heads * HEAD_DIM * channel_stride * layer.x.element_size()
-    return (address, *rest, address + part_bytes, *rest, address + 2 * part_bytes, *rest)
+    step = part_bytes(layer, heads)
+    return (address, *rest, address + step, *rest, address + 2 * step, *rest)
+
+
+def part_bytes(layer: Layer, heads: int) -> int:
+    """From q to k in `x`, and from k to v."""
+    return heads * HEAD_DIM * layer.x.stride(1) * layer.x.element_size()
 
 
 def _layer_arguments(layer: Layer) -> bytes:

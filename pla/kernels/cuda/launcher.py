@@ -28,7 +28,7 @@ class Launcher:
         return self._loaded
 
     def __call__(self, arguments: bytes, device: int) -> None:
-        if torch.cuda.current_device() != device:
+        if torch._C._cuda_getDevice() != device:
             with torch.cuda.device(device):
                 self(arguments, device)
         elif error := self.load().pla_launch(arguments, torch._C._cuda_getCurrentRawStream(device)):

@@ -1,0 +1,69 @@
+"""Launches a decode call that is like an earlier one: its packed arguments differ in their addresses alone."""
+
+import struct
+from itertools import pairwise
+
+from pla._contract import DecodeCall
+from pla._contract.decode import Layer
+from pla._environment import pdl_by_default
+from pla.kernels.cuda import decode_launch
+from pla.kernels.cuda.decode_configs import DecodeConfig
+from pla.kernels.cuda.tuning import choose_config
+from pla.kernels.dtypes import without_float64_gates
+
+# The packed arguments, as runs of other fields with an address between each two.
+_ADDRESS_OFFSETS = [8 * index for index, field in enumerate(decode_launch.ARGUMENTS) if field.endswith(".data")]
+_BOUNDS = pairwise([-8, *_ADDRESS_OFFSETS, 8 * len(decode_launch.ARGUMENTS)])
+_RUNS = [slice(address + 8, following) for address, following in _BOUNDS]
+_RUNS_AND_ADDRESSES = struct.Struct("=" + "Q".join(f"{run.stop - run.start}s" for run in _RUNS))
+
+
+def can_relaunch(call: DecodeCall) -> bool:
+    """Only a step in place that reads the caller's own tensors."""
+    return call.final is call.initial and without_float64_gates(call) is call
+
+
+class Relaunch:
+    """Serves calls with the settings, shapes, strides and dtypes of one that the back end has run. Keeps no tensor."""
+
+    def __init__(self, call: DecodeCall) -> None:
+        self._device = call.device
+        self._shape = decode_launch.shape_of(call)
+        self._launcher = decode_launch.launcher_of(call)
+        self._part_bytes = decode_launch.part_bytes(call.inputs, call.heads) if isinstance(call.inputs, Layer) else 0
+        self._templates: dict[tuple[DecodeConfig, bool], tuple[bytes | int, ...]] = {}
+
+    def __call__(self, call: DecodeCall) -> bool:
+        """Returns False, having done nothing, if the pool is not aligned this time."""
+        addresses = self._addresses(call)
+        if addresses[0] % 16:
+            return False
+        choices = (choose_config(self._device, self._shape), pdl_by_default() if call.pdl is None else call.pdl)
+        if (template := self._templates.get(choices)) is None:
+            template = _RUNS_AND_ADDRESSES.unpack(decode_launch.step_arguments(call, *choices))
+            self._templates[choices] = template
+        fields = list(template)
+        fields[1::2] = addresses
+        self._launcher(_RUNS_AND_ADDRESSES.pack(*fields), self._device.index)
+        return True
+
+    def _addresses(self, call: DecodeCall) -> tuple[int, ...]:
+        """In the order of `decode_launch.ARGUMENTS`."""
+        inputs, slots, beta, gate, ring = call.inputs, call.initial.slots, call.beta, call.gate, call.ring
+        if isinstance(inputs, Layer):
+            x, conv, norm = inputs
+            q = x.data_ptr()
+            k, v = q + self._part_bytes, q + 2 * self._part_bytes
+            layer = (conv.weight.data_ptr(), 0 if conv.bias is None else conv.bias.data_ptr(), conv.state.data_ptr())
+            output_norm = (0, 0) if norm is None else (norm.weight.data_ptr(), norm.gate.data_ptr())
+        else:
+            q, k, v = inputs.q.data_ptr(), inputs.k.data_ptr(), inputs.v.data_ptr()
+            layer, output_norm = (0, 0, 0), (0, 0)
+        rows = (call.state.data_ptr(), 0 if slots is None else slots.data_ptr())
+        step = (q, k, v, call.g.data_ptr(), 0 if beta is None else beta.data_ptr(), call.out.data_ptr())
+        gates = (0, 0) if gate is None else (gate.A_log.data_ptr(), gate.dt_bias.data_ptr())
+        if ring is None:
+            entries = (0, 0, 0, 0)
+        else:
+            entries = (ring.keys.data_ptr(), ring.updates.data_ptr(), ring.decays.data_ptr(), ring.fill.data_ptr())
+        return (*rows, *rows, *step, *gates, *entries, *layer, *output_norm)

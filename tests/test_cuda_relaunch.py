@@ -1,0 +1,116 @@
+"""A decode call like an earlier one takes a shorter way to the cuda launcher, and hands it the same bytes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from serving_calls import invoke, parameters, serving_call, without
+
+from pla import _signatures
+from pla._contract import memo
+from pla.kernels import cuda, use_backend
+from pla.kernels.cuda import decode_launch, tuning
+from pla.kernels.cuda.decode_configs import DecodeConfig
+from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.devices import Chip
+from pla.kernels.errors import UnsupportedCallError
+
+STEPS = ["gdn_decode", "kda_decode", "lightning_decode", "gdn_layer_step", "kda_layer_step"]
+CHIP = Chip("Example", is_ppu=False, is_hopper=True, multiprocessors=132)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lets the cuda back end take CPU tensors as far as its launcher."""
+    seen = SimpleNamespace(arguments=[], full_runs=0)
+    run = decode_launch.run
+
+    def counted_run(call):
+        seen.full_runs += 1
+        run(call)
+
+    monkeypatch.setattr(cuda, "require", lambda device: None)
+    monkeypatch.setattr(decode_launch, "run", counted_run)
+    monkeypatch.setattr(decode_launch, "describe", lambda device: CHIP)
+    monkeypatch.setattr(tuning, "_look_up", lambda device, shape: DecodeConfig(1, 4))
+    monkeypatch.setattr(Launcher, "load", lambda self: None)
+    monkeypatch.setattr(Launcher, "__call__", lambda self, packed, _: seen.arguments.append((self.library, packed)))
+    memo._variants.cache_clear()
+    yield seen
+    memo._variants.cache_clear()
+
+
+def new_call(operator="gdn_decode"):
+    return serving_call(operator, dim=128, dtype=torch.bfloat16)
+
+
+def warm_up(operator="gdn_decode", change=lambda flat: flat):
+    for _ in range(2):
+        invoke(operator, change(new_call(operator)))
+
+
+def takes_the_short_way(launches, operator, flat):
+    """Whichever way it takes, the launch must be that of the long one."""
+    before = launches.full_runs
+    out = invoke(operator, flat)
+    short = launches.full_runs == before
+    cuda.run(getattr(_signatures, operator)(**parameters(operator).unflatten(flat | {"out": out})))
+    assert launches.arguments[-2] == launches.arguments[-1]
+    return short
+
+
+@pytest.mark.parametrize("absent", [(), ("ring", "norm"), ("gate", "slots")])
+@pytest.mark.parametrize("operator", STEPS)
+def test_other_tensors_of_the_same_kind_take_the_short_way(launches, operator, absent):
+    warm_up(operator, lambda flat: without(flat, *absent))
+    assert takes_the_short_way(launches, operator, without(new_call(operator), *absent))
+
+
+@pytest.mark.parametrize("operator", ["gdn_decode", "kda_layer_step"])
+def test_other_strides_or_settings_do_not(launches, operator):
+    flat = new_call(operator)
+    changes = [{"scale": 0.5}, {"gate.beta_scale": 1.0}, {"slot_zero_is_padding": True}, {"pdl": True}]
+    for name, value in flat.items():
+        if isinstance(value, torch.Tensor):
+            changes.append({name: torch.stack([value, value], 1)[:, 0]})
+    for change in changes:
+        warm_up(operator)
+        assert not takes_the_short_way(launches, operator, flat | change), list(change)
+
+
+def test_the_configuration_and_the_environment_are_read_at_every_call(launches, monkeypatch):
+    warm_up()
+    assert takes_the_short_way(launches, "gdn_decode", new_call())
+    with tuning.use_config(DecodeConfig(2, 2, streaming=True)):
+        assert takes_the_short_way(launches, "gdn_decode", new_call())
+    monkeypatch.setenv("PLA_PDL", "1")
+    assert takes_the_short_way(launches, "gdn_decode", new_call())
+
+
+def test_a_forced_back_end_still_decides(launches):
+    warm_up()
+    with use_backend("reference"):
+        invoke("gdn_decode", new_call())
+    assert len(launches.arguments) == 2
+
+
+def test_a_misaligned_pool_is_still_declined(launches):
+    warm_up()
+    flat = new_call()
+    flat["state"] = torch.zeros(flat["state"].numel() + 1)[1:].view_as(flat["state"])
+    with use_backend("cuda"), pytest.raises(UnsupportedCallError, match="16-byte aligned"):
+        invoke("gdn_decode", flat)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda flat: flat | {"g": flat["g"].double()},
+        lambda flat: without(flat, "ring") | {"final_slots": flat["slots"] + 1},
+    ],
+    ids=["float64 gate", "final slots"],
+)
+def test_calls_that_need_more_than_new_addresses_take_the_long_way(launches, change):
+    for _ in range(2):
+        warm_up(change=change)
+    assert launches.full_runs == 4
