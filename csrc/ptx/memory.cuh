@@ -8,9 +8,10 @@ namespace pla::ptx {
 // What `createpolicy.fractional.L2` gives on sm_90. As constants, the host can choose one.
 enum class CachePolicy : uint64_t { kEvictNormal = 0x16f0'0000'0000'0000, kEvictFirst = 0x12f0'0000'0000'0000 };
 
-// One instruction. From C++, the compiler makes up to three.
+// A widening multiply-add on a global address. From C++, the compiler adds a product of the zero high words.
 __device__ __forceinline__ char* advance(char* address, uint32_t steps, uint32_t stride) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(stride));
+  __builtin_assume(__isGlobal(address));
   return address;
 }
 
