@@ -11,7 +11,7 @@ import pytest
 import torch
 from simulated_gpu import CPU, SimulatedGpu, words
 
-from validation.bench import cli, gdn, gdn_problem
+from validation.bench import cli, gdn, prefill_problem
 from validation.bench.grid import Contender, Result
 from validation.bench.report import Report, Timing, summarize
 from validation.bench.shapes import Batch, Heads
@@ -28,7 +28,7 @@ def gpu(monkeypatch):
 def contender(gpu):
     def make(us_per_token=1.0, after=lambda result: result, peer_module=None):
         def bind(inputs):
-            right = gdn_problem.solve(inputs)
+            right = prefill_problem.solve(inputs)
 
             def call():
                 gpu.clock_us += us_per_token * inputs.batch.tokens
@@ -76,19 +76,19 @@ def test_without_a_gpu_it_says_so_and_writes_nothing(monkeypatch, tmp_path, caps
 
 
 def test_the_bytes_of_the_floor_are_those_of_the_tensors():
-    x = gdn_problem.make_inputs(Heads(2, 6), Batch.parse("1x5+2x9"), CPU)
+    x = prefill_problem.make_inputs(Heads(2, 6), Batch.parse("1x5+2x9"), CPU)
     tensors = (x.q, x.k, x.v, x.g, x.beta, x.state, x.v, x.state)  # then the output and the final state
-    assert gdn_problem.work(x.heads, x.batch).bytes_moved == sum(tensor.nbytes for tensor in tensors)
+    assert prefill_problem.work(x.heads, x.batch).bytes_moved == sum(tensor.nbytes for tensor in tensors)
 
 
 def test_the_flops_of_the_floor_are_those_of_a_chunk():
     # Per query/key head two 64 x 64 x 128 products; per value head two more, and three of 64 x 128 x 128.
     multiply_adds = (2 * 2 + 8 * 2) * 64 * 64 * 128 + 8 * 3 * 64 * 128 * 128
-    assert gdn_problem.work(Heads(2, 8), Batch.parse("1x64")).flops == 2 * multiply_adds
+    assert prefill_problem.work(Heads(2, 8), Batch.parse("1x64")).flops == 2 * multiply_adds
 
 
 def test_slow_rows_decay_a_thousand_times_slower():
-    usual, slow = (gdn_problem.make_inputs(Heads(1, 2), Batch.parse(name), CPU) for name in ("1x9", "1x9-slow"))
+    usual, slow = (prefill_problem.make_inputs(Heads(1, 2), Batch.parse(name), CPU) for name in ("1x9", "1x9-slow"))
     torch.testing.assert_close(slow.g * 1000, usual.g)
 
 
@@ -99,7 +99,7 @@ def test_times_ratios_and_files(bench, contender, tmp_path, capsys):
     assert status == 0
     assert (report.ours, report.peers, report.card) == (["cuda"], ["near", "far"], "Simulated")
     assert [row.cells["cuda"] for row in report.rows] == [Timing(8, 4, 0, 0, 0), Timing(32, 16, 0, 0, 0)]
-    moved = gdn_problem.work(Heads(1, 2), Batch.parse("1x8")).bytes_moved
+    moved = prefill_problem.work(Heads(1, 2), Batch.parse("1x8")).bytes_moved
     assert report.rows[0].floor_us == pytest.approx(moved / 4.22e6)
     assert report.versions["einops"] == sys.modules["einops"].__version__
 
@@ -252,7 +252,7 @@ def test_fla_is_given_only_keywords_that_it_names_and_keeps_the_call_to_itself(m
     monkeypatch.setattr(operators, "chunk_gated_delta_rule", record)
     for name in ("FLA_FLASH_QLA", "FLA_FLASH_KDA", "FLA_TILELANG"):
         monkeypatch.setenv(name, "1")
-    gdn.GRID.contenders["fla"].bind(gdn_problem.make_inputs(Heads(1, 1), Batch.parse("2x3"), CPU))()
+    gdn.GRID.contenders["fla"].bind(prefill_problem.make_inputs(Heads(1, 1), Batch.parse("2x3"), CPU))()
 
     assert not hasattr(seen[-1], "kwargs")
     assert seen[-1].state_v_first

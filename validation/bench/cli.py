@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 
 import pla
-from validation.bench import conv, decode, gdn
+from validation.bench import conv, decode, gdn, kda
 from validation.bench.gpu import Gpu
 from validation.bench.grid import Grid
 from validation.bench.report import Report, Untimed
@@ -24,7 +24,7 @@ from validation.bench.runner import Selection, run_rows
 from validation.bench.shapes import Batch, Heads
 from validation.bench.tables import print_report, print_targets, progress_line
 
-GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID, conv.GRID, *decode.GRIDS)}
+GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS)}
 _GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS]}
 
 _PIPED_WIDTH = 180

@@ -10,7 +10,7 @@ from validation.decode.invariance import DEPENDENT_LAUNCH, EVERY_CONFIGURATION, 
 from validation.decode.layer_cases import CHANNELS_LAST, GROUPS
 from validation.decode.recipe import Step, case, nan_requests
 from validation.decode.requests import RING_ENTRIES
-from validation.decode.timelines import prefill_then_steps
+from validation.decode.timelines import steps_between_prefills
 from validation.harness.definitions import Case, Size
 from validation.harness.layouts import cast, side_by_side, transposed
 from validation.metrics import PREFILL_LIMIT
@@ -50,13 +50,14 @@ def _call_sequences(base: Step) -> Iterator[Case]:
 
 
 def _hand_overs(base: Step) -> Iterator[Case]:
-    lengths, steps = (70, 2), 4  # one prompt is shorter than the convolution
-    timeline = base.but(slots=[2] * (lengths[0] + steps) + [0] * (lengths[1] + steps), rows=3)
+    lengths, steps, resumed = (70, 2), 4, 9  # one prompt is shorter than the convolution
+    timeline = base.but(slots=[2] * (lengths[0] + steps + resumed) + [0] * (lengths[1] + steps + resumed), rows=3)
     recipes = {"k128-v128": timeline, "k64-v128": timeline.but(dims=(64, 128))}
     if base.leads:
         recipes["v-last"] = timeline.but(V_LAST)
     for name, recipe in recipes.items():
-        yield case(f"hand-over/{name}", recipe, procedure=prefill_then_steps(lengths, steps), limit=PREFILL_LIMIT)
+        procedure = steps_between_prefills(lengths, steps, resumed)
+        yield case(f"hand-over/{name}", recipe, procedure=procedure, limit=PREFILL_LIMIT)
 
 
 def _models(base: Step) -> Iterator[Case]:

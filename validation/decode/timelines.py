@@ -59,35 +59,45 @@ def ring_beside_plain(batch: int, graph: bool) -> Script:
     return Script(run, captures=graph)
 
 
-def prefill_then_steps(lengths: Sequence[int], steps: int) -> Script:
-    """Sequence n has a prompt of `lengths[n]` tokens and then `steps` more. One long reference run judges them."""
+def steps_between_prefills(lengths: Sequence[int], steps: int, resumed: int) -> Script:
+    """Sequence n prefills `lengths[n]` tokens, decodes `steps`, and prefills `resumed` more, all on one pool.
+
+    One long reference run judges them.
+    """
 
     def run(trial: Trial) -> None:
         (problem,) = trial.problems
         arguments = Stage(problem.arguments).arguments
         prefill = f"{trial.operator.name.partition('_')[0]}_prefill"
         indices = partial(torch.tensor, dtype=torch.int32, device=arguments["state"].device)
-        offsets = [0, *accumulate(length + steps for length in lengths)]
-        decoded = indices([list(range(end - steps, end)) for end in offsets[1:]]).long()  # [N, steps]
-        in_prompt = torch.ones(offsets[-1], dtype=torch.bool, device=decoded.device)
-        in_prompt[decoded] = False
+        offsets = [0, *accumulate(length + steps + resumed for length in lengths)]
+        later = indices([list(range(end - steps - resumed, end)) for end in offsets[1:]]).long()
+        decoded, in_resumed = later[:, :steps], later[:, steps:]  # [N, steps], [N, resumed]
+        in_prompt, in_prefill = torch.ones(2, offsets[-1], dtype=torch.bool, device=decoded.device)
+        in_prompt[later] = False
+        in_prefill[decoded] = False
         slots = arguments["slots"][decoded[:, 0]]
 
-        prompts = {"cu_seqlens": indices([0, *accumulate(lengths)]), "slots": slots}
-        _prefill(trial.call_other, prefill, take(arguments, in_prompt), prompts)
+        def run_prefill(tokens: Tensor, counts: Sequence[int]) -> Tensor:
+            sequences = {"cu_seqlens": indices([0, *accumulate(counts)]), "slots": slots}
+            return _prefill(trial.call_other, prefill, take(arguments, tokens), sequences)
+
+        run_prefill(in_prompt, lengths)
         calls = [take(arguments, tokens) for tokens in decoded.T]
         for call in calls:
             trial.call(call)
+        resumed_out = run_prefill(in_resumed.flatten(), [resumed] * len(lengths)).unflatten(0, in_resumed.shape)
 
         def reference(name: str, **keywords: Any) -> Tensor:
             result: Tensor = getattr(pla.reference, name)(**keywords)
             if name == "causal_conv_prefill":
                 # Between the two prefill calls, a prompt lies in memory in the activations' dtype.
-                result[in_prompt] = result[in_prompt].to(arguments["x"].dtype).double()
+                result[in_prefill] = result[in_prefill].to(arguments["x"].dtype).double()
             return result
 
         exact = widened(problem.arguments)
         expected = _prefill(reference, prefill, exact, {"cu_seqlens": indices(offsets), "slots": slots})
+        expected_resumed = expected[in_resumed]
         if (norm := exact.get("norm")) is not None:
             expected = gated_rms_norm(expected, norm.gate, norm)
 
@@ -97,6 +107,8 @@ def prefill_then_steps(lengths: Sequence[int], steps: int) -> Script:
         verdict, rows = trial.verdict, slots.long()
         out = torch.stack([call["out"] for call in calls], dim=2)
         record(verdict, trial.case, "out", state_errors(out, expected[decoded].transpose(1, 2)), None, place)
+        errors = state_errors(resumed_out.transpose(1, 2), expected_resumed.transpose(1, 2))
+        record(verdict, trial.case, "out", errors, None, place)
         record(verdict, trial.case, "state", state_errors(arguments["state"][rows], exact["state"][rows]), None, place)
         if "conv" in arguments:
             require_exact(verdict, "conv.state", arguments["conv"].state, rows, exact["conv"].state[rows])

@@ -42,6 +42,7 @@ def _degenerate(base: Recipe) -> Iterator[Case]:
         "repeated-no-decay": base.but(correlated_keys(0.0), filled(g=0.0)),
         "noise-0.3%-no-decay": base.but(correlated_keys(0.003), filled(g=0.0)),
         "noise-3%-slow-decay": base.but(correlated_keys(0.03), scaled(g=0.001)),
+        "noise-0.3%-slow-decay": base.but(correlated_keys(0.003), scaled(g=0.001)),
         "repeated-beta-1.99": base.but(correlated_keys(0.0), filled(beta=1.99)),
         "noise-3%-beta-1.99": base.but(correlated_keys(0.03), filled(beta=1.99)),
     }

@@ -116,7 +116,8 @@ def _delta_rule_launches(
     triangles = scratch(value_heads, TRIANGLES.value * tiling.chunk**2)
     coefficients = scratch(value_heads, COEFFICIENTS.value * tiling.chunk, torch.float32)
     by_channel: tuple[object, ...] = (None, None, None)
-    by_token, operands, tile_heads = g.stride(), (*copies, None, None), heads
+    operands: tuple[Tensor | None, ...] = (*copies, None, None)
+    by_token, tile_heads = g.stride(), heads
     if call.rule == "kda":
         tiles = queries, keys, update_high, update_low = tuple(scratch(value_heads, tile) for _ in range(4))
         decays = scratch(value_heads, tiling.key_block, torch.float32)
