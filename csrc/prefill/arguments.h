@@ -15,11 +15,12 @@ struct PrefillArguments {
   Rows initial, final, checkpoint;
   View<2> checkpoint_positions;  // [N, C]
   Gate gate;
-  void* records;                 // KDA's scratch: [T / 64 + N, HV] of Record
+  void* records;                 // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
   Int tokens, sequences, heads, value_heads, checkpoint_entries;
   Int normalize_qk;
   double scale;
   Int multiprocessors;
+  Int half_heads;  // a block scans half a head
 };
 
 }  // namespace pla

@@ -24,8 +24,9 @@
 //
 // The load role also stores O.
 //
-// Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. For KDA, an earlier kernel
-// (record.cuh) prepares and inverts all chunks into scratch memory, and the load role signals for both roles.
+// Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA has no prepare role. With two
+// scan groups, they prepare each chunk before they scan it (record.cuh). With one, an earlier kernel has prepared and
+// inverted all chunks into scratch memory (record_kernel.cuh), and the load role signals for both roles.
 //
 // This file is built once for each PLA_RULE and PLA_ELEMENT.
 
@@ -34,7 +35,7 @@
 #include "prefill/invert.cuh"
 #include "prefill/load.cuh"
 #include "prefill/prepare.cuh"
-#include "prefill/record.cuh"
+#include "prefill/record_kernel.cuh"
 #include "prefill/scan.cuh"
 
 namespace pla::prefill {
@@ -58,7 +59,7 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   if (group == 0) {
     ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
     if (warp == 0) run_load(params, shared);
-    else if constexpr (Config::kRule == kGdn) run_invert(shared, warp);
+    else if constexpr (Config::kInverts) run_invert(shared, warp);
   } else if (group <= Config::kPrepareGroups) {
     if constexpr (Config::kPrepareGroups > 0) {
       ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
@@ -95,8 +96,12 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
                        encode_token_map(params.out_map, call.out, call.tokens, call.value_heads, Config::kScanGroups))) {
     return "the driver refused a tensor map for q, k, v or out";
   }
+  if (Config::kRule == kKda && call.tokens &&
+      !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads, float_bytes(call.g.dtype) * kHeadDim / kRowBytes)) {
+    return "the driver refused a tensor map for g";
+  }
   void* arguments[] = {&params};
-  if constexpr (Config::kRule == kKda) {
+  if constexpr (Config::kLoadsRecords) {
     if (call.tokens && call.sequences) {
       const auto first = record_kernel<typename Config::Element>;
       const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
@@ -118,7 +123,6 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
 extern "C" __attribute__((visibility("default"))) const char* pla_launch(const pla::PrefillArguments* call,
                                                                          cudaStream_t stream) {
   using namespace pla::prefill;
-  // Half a head takes less time per chunk, but prepares each chunk twice: it pays only with idle multiprocessors.
-  const bool halves = int64_t{2} * call->sequences * call->value_heads <= call->multiprocessors;
+  const bool halves = call->half_heads;
   return halves ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(*call, stream) : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(*call, stream);
 }

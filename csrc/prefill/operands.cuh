@@ -14,6 +14,10 @@ constexpr int kChunkTiles = kChunk / kTile;
 constexpr int kHeadTiles = kHeadDim / kTile;
 constexpr int kHeadPanels = kHeadDim / kPanel;
 
+// Named barriers.
+constexpr int kInvertBarrier = 1;
+constexpr int kFirstPrepareBarrier = 2;
+
 // 64 tokens x 64 channels. The 16-byte piece p of row r lies at piece p ^ (r % 8).
 struct alignas(1024) Panel {
   uint8_t bytes[kChunk * kRowBytes];
@@ -99,6 +103,15 @@ struct Coefficients {
   PerToken output;      // z
 };
 
+// What a Record is made from, besides K and Q.
+struct ChannelGates {
+  Panel g[2 * kHeadPanels];  // half of them for a 16-bit type
+  float dt_bias[kHeadDim];
+  float beta[kChunk];  // activated
+  float rate;          // exp(A_log)
+  int tokens;
+};
+
 // KDA's decays are in its tiles, and so not in these.
 struct RecordCoefficients {
   PerToken value;                       // beta a
@@ -107,7 +120,7 @@ struct RecordCoefficients {
   PerToken channel_decay[kHeadPanels];  // over the whole chunk
 };
 
-// All that the KDA scan needs of a chunk besides the values. It has the same bytes in scratch and in shared memory.
+// All that the KDA scan needs of a chunk besides the values. In scratch memory it has the same bytes.
 struct Record {
   KeysAndQueries readout;  // K' and Q', decayed from the chunk's start
   KeysAndQueries update;   // K' decayed to its end, with a low part in the place of Q

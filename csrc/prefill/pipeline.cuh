@@ -5,7 +5,7 @@
 
 #include "common/gates.cuh"
 #include "prefill/arguments.h"
-#include "prefill/operands.cuh"
+#include "prefill/pivots.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -19,12 +19,8 @@ constexpr int kInvertWarps = kGroupWarps - 1;
 
 constexpr int kValueStages = 2;
 
-// Named barriers.
-constexpr int kInvertBarrier = 1;
-constexpr int kFirstPrepareBarrier = 2;
-
 struct Params {
-  CUtensorMap q_map, k_map, v_map, out_map;
+  CUtensorMap q_map, k_map, v_map, out_map, g_map;  // the last for KDA
   PrefillArguments call;
   Activation activation;
   float scale;
@@ -33,12 +29,15 @@ struct Params {
 };
 
 // A block that scans half a head has a warpgroup to spare, and prepares two chunks at a time with it.
-// KDA's chunks come prepared and inverted, so its blocks only load and scan.
+// KDA's preparation needs more registers than a role could have: the scan's own warps do it, or another kernel.
 template <Rule kRule_, typename Element_, int kScanGroups_>
 struct Config {
   using Element = Element_;
   static constexpr Rule kRule = kRule_;
   static constexpr int kScanGroups = kScanGroups_;
+  static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
+  static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
+  static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
   static constexpr int kPrepareGroups = kRule == kKda ? 0 : 3 - kScanGroups;
   static constexpr int kGroups = 1 + kPrepareGroups + kScanGroups;
   static constexpr int kThreads = kGroups * kGroupThreads;
@@ -92,8 +91,24 @@ struct Ring {
   }
 };
 
+// Only K and Q arrive while the previous chunk is scanned, and only its coefficients are read while the next is begun.
 template <typename Config>
-  requires(Config::kRule == kKda)
+  requires Config::kMakesRecords
+struct Ring<Config> {
+  KeysAndQueries readouts[Config::kStages], update_keys;
+  ChannelGates gates;
+  PivotBuffers pivots;
+  Triangles only_triangles;
+  RecordCoefficients coefficient_ring[Config::kStages];
+
+  __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return readouts[turn.stage()]; }
+  __device__ __forceinline__ KeysAndQueries& update(Turn<Config>) { return update_keys; }
+  __device__ __forceinline__ auto& coefficients(Turn<Config> turn) { return coefficient_ring[turn.stage()]; }
+  __device__ __forceinline__ Triangles& triangles(Turn<Config>) { return only_triangles; }
+};
+
+template <typename Config>
+  requires Config::kLoadsRecords
 struct Ring<Config> {
   Record records[Config::kStages];
 
@@ -117,8 +132,8 @@ struct Shared {
   __device__ __forceinline__ void init_barriers() {
     for (int stage = 0; stage < kStages; ++stage) {
       loaded[stage].init(1);
-      prepared[stage].init(Config::kRule == kKda ? 1 : kGroupWarps);
-      inverted[stage].init(Config::kRule == kKda ? 1 : kInvertWarps);
+      prepared[stage].init(Config::kLoadsRecords ? 1 : Config::kMakesRecords ? kStrips : kGroupWarps);
+      inverted[stage].init(Config::kInverts ? kInvertWarps : 1);
       scanned[stage].init(kGroupWarps * Config::kScanGroups);
     }
     for (ptx::Barrier& barrier : values_loaded) barrier.init(1);

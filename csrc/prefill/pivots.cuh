@@ -16,6 +16,9 @@ namespace pla::prefill {
 constexpr int kStrip = 8;  // tokens
 constexpr int kStrips = kChunk / kStrip;
 constexpr int kStripLevels = 3;
+constexpr int kRecordThreads = 32 * kStrips;
+
+__device__ __forceinline__ void meet_other_strips() { ptx::sync_threads(kFirstPrepareBarrier, kRecordThreads); }
 
 // A lane's two channels of each token of its strip, in fp16.
 using StripPairs = uint32_t[kStrip];
@@ -138,7 +141,7 @@ struct Surroundings {
   float2 log_total;  // over all of it
 };
 
-// Adds one panel at all six levels. All warps of the block call it, with the sum of their strip's log decays.
+// Adds one panel at all six levels. All eight warps call it, with the sum of their strip's log decays.
 // It leaves the strip's decays as those of a block of 8.
 __device__ __forceinline__ Surroundings add_levels(StripProducts& products, DecayingStrip& strip, float2 log_decay,
                                                    PivotBuffers& buffers, int panel, int warp) {
@@ -167,7 +170,7 @@ __device__ __forceinline__ Surroundings add_levels(StripProducts& products, Deca
       store_pairs(ptx::shared_address(&buffers.earlier[level][warp]),
                   [&](int t) { return decayed(strip.keys[t], strip.to_end[t] * around.after); });
     }
-    __syncthreads();
+    meet_other_strips();
     float2 across = buffers.log_decays[panel][warp ^ span][lane_index()];
 #pragma unroll
     for (int d = span + 1; d < 2 * span; ++d) across = across + buffers.log_decays[panel][warp ^ d][lane_index()];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prefill/advance.cuh"
+#include "prefill/record.cuh"
 #include "prefill/schedule.cuh"
 
 namespace pla::prefill {
@@ -48,6 +49,12 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     const uint32_t stage = turn.stage();
     shared.loaded[stage].wait(turn.phase());
     const Chunk& next = shared.chunk[stage];
+    if constexpr (Config::kMakesRecords) {
+      auto& ring = shared.ring;
+      const RecordParts record = {ring.readout(turn), ring.update(turn), ring.triangles(turn), ring.coefficients(turn)};
+      if (next.length) make_record<typename Config::Element>(record, params, ring.gates, ring.pivots, group * kGroupWarps + warp);
+      shared.prepared[stage].arrive_as_warp();
+    }
     if (next.flags & Chunk::kEnd) return;
     if (next.flags & Chunk::kFirst) load_state(state, call.initial.pool, next.initial_row, next.head, first_channel(next));
 

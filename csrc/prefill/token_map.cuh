@@ -25,11 +25,13 @@ inline auto tensor_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
 }
 
-inline bool encode_token_map(CUtensorMap& map, const View<2>& view, int64_t tokens, int64_t heads, cuuint32_t panels) {
+// A panel is 128 bytes of a head, whatever the type. A box has `panels` of them.
+inline bool encode_token_map(CUtensorMap& map, const auto& view, int64_t tokens, int64_t heads, cuuint32_t panels) {
+  const cuuint64_t element_bytes = float_bytes(view.dtype);
   // The stride of an axis of one element is arbitrary, and may be one that TMA refuses.
-  const cuuint64_t token_bytes = tokens > 1 ? 2 * view.stride[0] : 0;
-  const cuuint64_t head_bytes = heads > 1 ? 2 * view.stride[1] : 0;
-  const cuuint64_t sizes[] = {kPanel, kChunk, kHeadPanels, static_cast<cuuint64_t>(heads), static_cast<cuuint64_t>(tokens + 1)};
+  const cuuint64_t token_bytes = tokens > 1 ? element_bytes * view.stride[0] : 0;
+  const cuuint64_t head_bytes = heads > 1 ? element_bytes * view.stride[1] : 0;
+  const cuuint64_t sizes[] = {kPanel, kChunk, element_bytes * kHeadDim / kRowBytes, static_cast<cuuint64_t>(heads), static_cast<cuuint64_t>(tokens + 1)};
   const cuuint64_t strides[] = {token_bytes, kRowBytes, head_bytes, token_bytes};
   const cuuint32_t box[] = {kPanel, kChunk, panels, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   void* const origin = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) - kChunk * token_bytes);

@@ -43,6 +43,7 @@ ARGUMENTS = abi.layout(
     **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries", "normalize_qk"), "q"),
     scale="d",
     multiprocessors="q",
+    half_heads="q",
 )
 _pack = abi.packer(ARGUMENTS).pack
 
@@ -81,8 +82,11 @@ def run(call: PrefillCall) -> None:
     value_heads = call.v.shape[1]
     positions = call.checkpoint_positions
     g = call.g.expand(2, -1) if call.rule == "lightning" else call.g  # with a token stride of 0
+    multiprocessors = describe(device).multiprocessors
+    # Half a head takes less time for a chunk, but both halves need it prepared: this pays only on idle multiprocessors.
+    half_heads = 2 * call.sequences * value_heads <= multiprocessors
     records = None
-    if call.rule == "kda":
+    if call.rule == "kda" and half_heads:
         records = call.q.new_empty((tokens // CHUNK + call.sequences, value_heads, RECORD_BYTES), dtype=torch.uint8)
     arguments = _pack(
         *abi.view(call.q, 2),
@@ -106,6 +110,7 @@ def run(call: PrefillCall) -> None:
         0 if positions is None else positions.shape[1],
         call.normalize_qk,
         call.scale,
-        describe(device).multiprocessors,
+        multiprocessors,
+        half_heads,
     )
     LAUNCHERS[call.rule, call.q.dtype](arguments, device.index)

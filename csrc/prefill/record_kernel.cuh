@@ -1,0 +1,99 @@
+// KDA's first kernel when the scan would leave most of the GPU idle: a block makes one Record in scratch memory.
+//
+// Warp 0 finds the chunk and requests its inputs. All eight make the record, and three of them then invert.
+#pragma once
+
+#include "prefill/invert.cuh"
+#include "prefill/record.cuh"
+#include "prefill/schedule.cuh"
+#include "prefill/transfers.cuh"
+
+namespace pla::prefill {
+
+struct RecordShared {
+  KeysAndQueries readout;
+  PivotBuffers pivots;
+  union {
+    ChannelGates gates;
+    Triangles triangles;
+  };
+  RecordCoefficients coefficients;
+  ptx::Barrier loaded;
+  bool has_chunk;
+};
+
+static_assert(2 * (sizeof(RecordShared) + 1024) <= 228 * 1024, "two blocks share a multiprocessor");
+
+// The tokens of a record.
+struct Span {
+  int token;
+  int length;  // 0 for padding, and negative if no chunk has this record
+};
+
+// The lanes search 32 ways at a time.
+__device__ __forceinline__ Span find_span(const PrefillArguments& call, int record) {
+  int n = 0;
+  for (int count = call.sequences; count > 1;) {
+    const int step = (count + 31) / 32, skipped = lane_index() * step;
+    const bool starts_by_then =
+        skipped < count && record_index(n + skipped, decode_offset(fetch_offset(call, n + skipped), call)) <= record;
+    const int found = max(__popc(__ballot_sync(kAllLanes, starts_by_then)) - 1, 0) * step;
+    n += found;
+    count = min(step, count - found);
+  }
+  const int2 first = fetch_offset(call, n), last = fetch_offset(call, n + 1), row = fetch_row(call.initial, n);
+  const int begin = decode_offset(first, call), end = decode_offset(last, call);
+  const int chunk = record - record_index(n, begin);
+  if (chunk < 0 || chunk >= (end - begin + kChunk - 1) / kChunk) return {.length = -1};
+  const int token = begin + chunk * kChunk;
+  return {token, decode_row(row, call.initial) == kNoRow ? 0 : min(end - token, kChunk)};
+}
+
+// From the last chunk to the first, so that what the scan reads first is still in L2.
+template <typename Element>
+__global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<RecordShared*>(shared_bytes);
+  const PrefillArguments& call = params.call;
+  const uint32_t item = gridDim.x - 1 - blockIdx.x;
+  const int warp = warp_index();
+  if (warp == 0) {
+    const uint32_t value_heads = call.value_heads, head = item % value_heads;
+    const Span span = find_span(call, item / value_heads);
+    if (lane_index() == 0) {
+      shared.has_chunk = span.length >= 0;
+      shared.loaded.init(1);
+      ptx::fence_async_proxy();
+    }
+    __syncwarp();
+    if (span.length >= 0) {
+      request_record_inputs(shared.readout, shared.gates, params, box_at(span.token, span.length, head, 0), shared.loaded);
+    }
+    shared.loaded.arrive_as_warp();
+  }
+  __syncthreads();
+  if (!shared.has_chunk) return;
+  shared.loaded.wait(0);
+
+  Record& record = static_cast<Record*>(call.records)[item];
+  make_record<Element>({shared.readout, record.update, shared.triangles, shared.coefficients}, params, shared.gates, shared.pivots, warp);
+  __syncthreads();
+
+  if (warp > kInvertWarps) return;
+  if (warp > 0) {
+    invert(shared.triangles, warp);
+    ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
+  }
+  if (warp <= 1 && ptx::elect_one()) {
+    if (warp == 0) {
+      ptx::tma_store(&record.readout, &shared.readout, sizeof(record.readout));
+      ptx::tma_store(&record.coefficients, &shared.coefficients, sizeof(record.coefficients));
+    } else {
+      ptx::tma_store(&record.triangles, &shared.triangles, sizeof(record.triangles));
+    }
+    ptx::tma_commit_stores();
+    ptx::tma_wait_store_reads();
+  }
+}
+
+}  // namespace pla::prefill

@@ -1,0 +1,98 @@
+// A chunk's operands on their way into shared memory, and its output on the way out.
+#pragma once
+
+#include "prefill/pipeline.cuh"
+
+namespace pla::prefill {
+
+// K and Q for the same tokens as a box of values.
+__device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Params& params, int4 value_box, int key_head,
+                                              ptx::Barrier& loaded) {
+  loaded.expect_bytes(sizeof(tiles));
+#pragma unroll
+  for (int panel = 0; panel < kHeadPanels; ++panel) {
+    const int4 box = {value_box.x, panel, key_head, value_box.w};
+    ptx::tma_load(&tiles.panel[panel].k, params.k_map, box, loaded);
+    ptx::tma_load(&tiles.panel[panel].q, params.q_map, box, loaded);
+  }
+}
+
+template <typename Config>
+__device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared, Turn<Config> turn,
+                                                         int4 value_box, int key_head) {
+  request_tiles(shared.ring.readout(turn), params, value_box, key_head, shared.loaded[turn.stage()]);
+  // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
+  ptx::tma_prefetch_l2(params.v_map, value_box);
+}
+
+template <typename Config>
+__device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
+  const Chunk& chunk = shared.chunk[turn.stage()];
+  ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
+  if (chunk.length && ptx::elect_one()) {
+    const int4 box = chunk.load_box;
+    ptx::tma_wait_store_reads();
+    loaded.expect_bytes(sizeof(shared.values[0]));
+    ptx::tma_load(shared.values[turn.value_stage()], params.v_map, box, loaded);
+  }
+  loaded.arrive_as_warp();
+}
+
+template <typename Config>
+__device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
+  const Chunk chunk = shared.chunk[turn.stage()];
+  shared.scanned[turn.stage()].wait(turn.phase());
+  if (chunk.length && ptx::elect_one()) {
+    ptx::tma_store(params.out_map, chunk.store_box, shared.values[turn.value_stage()]);
+    ptx::tma_commit_stores();
+  }
+  __syncwarp();
+}
+
+// Called by a whole warp, which then arrives on `loaded`.
+__device__ __forceinline__ void request_record_inputs(KeysAndQueries& tiles, ChannelGates& gates, const Params& params,
+                                                      int4 box, ptx::Barrier& loaded) {
+  const PrefillArguments& call = params.call;
+  const int lane = lane_index(), tokens = kChunk - box.x, first_token = box.w - tokens, head = box.z;
+  if (ptx::elect_one()) {
+    request_tiles(tiles, params, box, head / params.group, loaded);
+    loaded.expect_bytes(kChunk * kHeadDim * float_bytes(call.g.dtype));
+    ptx::tma_load(gates.g, params.g_map, box, loaded);
+    gates.tokens = tokens;
+  }
+
+  uint32_t beta[kChunk / 32] = {};
+#pragma unroll
+  for (int i = 0; i < kChunk / 32; ++i) {
+    if (32 * i + lane < tokens) beta[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, head));
+  }
+  if (const Gate& gate = call.gate; gate.kind != kActivated) {
+    const uint32_t a_log = fetch_float(gate.a_log, offset_of(gate.a_log, head));
+    uint32_t dt_bias[kHeadDim / 32];
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 32; ++i) dt_bias[i] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, 32 * i + lane));
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 32; ++i) gates.dt_bias[32 * i + lane] = decode_float(dt_bias[i], gate.dt_bias.dtype);
+    if (lane == 0) gates.rate = fast_exp(decode_float(a_log, gate.a_log.dtype));
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk / 32; ++i) {
+    const float activated = params.activation.beta(decode_float(beta[i], call.beta.dtype));
+    gates.beta[32 * i + lane] = 32 * i + lane < tokens ? activated : 0.0f;
+  }
+}
+
+// A record comes in two parts, which stand in for the prepare and invert roles.
+template <typename Config>
+__device__ __forceinline__ void request_record(Shared<Config>& shared, Turn<Config> turn, const Record& from) {
+  Record& to = shared.ring.records[turn.stage()];
+  ptx::Barrier &prepared = shared.prepared[turn.stage()], &inverted = shared.inverted[turn.stage()];
+  constexpr int kLateBytes = sizeof(to.update) + sizeof(to.triangles);
+  prepared.expect_bytes(sizeof(to.readout) + sizeof(to.coefficients));
+  ptx::tma_load(&to.coefficients, &from.coefficients, sizeof(to.coefficients), prepared);
+  ptx::tma_load(&to.readout, &from.readout, sizeof(to.readout), prepared);
+  inverted.expect_bytes(kLateBytes);
+  ptx::tma_load(&to.update, &from.update, kLateBytes, inverted);
+}
+
+}  // namespace pla::prefill
