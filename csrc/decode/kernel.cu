@@ -37,7 +37,7 @@ constexpr int registers() {
 // Enough blocks on a multiprocessor that the loads of some overlap the arithmetic of others.
 template <typename Config>
 constexpr int resident_blocks() {
-  return std::min(65536 / (Config::kThreads * registers<Config>()), 200 * 1024 / TileQueue<Config>::kBytes);
+  return std::min(65536 / (Config::kThreads * registers<Config>()), 200 * 1024 / Tiles<Config>::kBytes);
 }
 
 template <typename Config>
@@ -98,7 +98,7 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
 // Once for each kernel and device, since it takes as long as a launch.
 template <typename Config, auto kKernel>
 cudaError_t raise_shared_memory_limit() {
-  constexpr int kMostBytes = TileQueue<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
+  constexpr int kMostBytes = Tiles<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
   if (kMostBytes + sizeof(Shared<Config>) <= 48 * 1024) return cudaSuccess;
   static std::atomic<uint64_t> raised_on;
   int device;
@@ -138,7 +138,7 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),
         .blockDim = dim3(Config::kThreads),
         .dynamicSmemBytes =
-            static_cast<size_t>(TileQueue<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
+            static_cast<size_t>(Tiles<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
         .stream = stream,
         .attrs = attributes,
         .numAttrs = count};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decode/inputs.cuh"
+#include "decode/resident_head.cuh"
 #include "decode/ring.cuh"
 
 namespace pla::decode {
@@ -24,7 +25,7 @@ __device__ __forceinline__ void clear_output(const typename Config::Params& para
 template <typename Config>
 __device__ __forceinline__ void step_head(const typename Config::Params& params, Shared<Config>& shared, Place place,
                                           bool first_head) {
-  TileQueue<Config> tiles(params, place);
+  Tiles<Config> tiles(params, place);
   PendingUpdates<Config> pending(params.ring);
   Window<Config::kUsual> window;
 
@@ -57,6 +58,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
 
   const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
   if constexpr (Config::kRing) pending.load_entries(place);
+  if constexpr (Config::kResidentHead) ptx::wait_for_copies();
   __syncthreads();
   const bool meets_cluster = Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster);
   if (meets_cluster) ptx::cluster_arrive();
@@ -106,10 +108,17 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
     }
     write_output<Config>(params, place, row, output, !has_norm && share.writes);
     if (defers && share.writes) pending.append_update(place, row, update);
-    if (stores) {
+    if constexpr (Config::kResidentHead) {
+      if (share.writes) shared.vector[kValue].at[row] = update;
+    } else if (stores) {
       tile.add_outer(updates, key);
       store_tile<Config>(params, tile, final_slot.row, place.head, first_row, share.key);
     }
+  }
+
+  if constexpr (Config::kResidentHead) {
+    __syncthreads();
+    tiles.store_updated(params, place, shared, Quad(shared.vector[kValue].quad()));
   }
 
   if constexpr (Config::kLayer) {
