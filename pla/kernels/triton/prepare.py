@@ -35,11 +35,14 @@ def _invert(couplings: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.te
     distance = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
     identity = tl.where(distance == 0, 1.0, 0.0)
     high, low = split_fp16(-couplings)
-    inverse = (identity - tl.where(distance == 1, couplings, 0.0)).to(tl.float16)
+    unrounded = identity - tl.where(distance == 1, couplings, 0.0)
     for level in tl.static_range(1, 6):
         if (1 << level) < CHUNK:
-            joining = tl.where((distance >> level) == 1, tl.dot(inverse, high), 0.0).to(tl.float16)
-            inverse = tl.dot(joining, inverse, inverse.to(tl.float32)).to(tl.float16)
+            inverse = unrounded.to(tl.float16)
+            # A product, since a selection would be made after rounding, an element at a time.
+            joining = tl.dot(inverse, high) * tl.where((distance >> level) == 1, 1.0, 0.0)
+            unrounded = tl.dot(joining.to(tl.float16), inverse, unrounded)
+    inverse = unrounded.to(tl.float16)
     residual = tl.dot(low, inverse, tl.dot(high, inverse, identity - inverse.to(tl.float32)))
     return inverse, tl.dot(inverse, residual.to(tl.float16)).to(tl.float16)
 
