@@ -26,7 +26,7 @@ class ResidentHead {
     uint4* pieces = reinterpret_cast<uint4*>(dynamic_shared()) + threadIdx.x;
 #pragma unroll
     for (int line = 0; line < kHeadDim; line += Config::kThreads / kLinePieces) {
-      ptx::start_copy_if(place.is_live, pieces[line * kLinePieces], from + line * pitch_, params.policy);
+      ptx::start_copy_if(place.is_live, pieces[line * kLinePieces], from + line * pitch_);
     }
   }
 

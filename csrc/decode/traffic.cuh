@@ -32,7 +32,7 @@ class TileQueue {
   static constexpr int kBytes = Config::kGroups * kGroupWarps * kStages * kStageBytes;
 
   __device__ __forceinline__ TileQueue(const typename Config::Params& params, const Place& place)
-      : pitch_(line_pitch<Config>(params.initial.pool)), policy_(params.policy) {
+      : pitch_(line_pitch<Config>(params.initial.pool)) {
     const uint32_t lane = lane_index(), line = threadIdx.x % kGroupThreads / 32 * kLines + lane / kLinePieces;
     source_ = ptx::advance(params.initial.pool.data, place.head, params.initial.pool.stride[1]) +
               first_tile<Config>(place) * tile_pitch() + line * pitch_ + lane % kLinePieces * sizeof(uint4);
@@ -67,7 +67,6 @@ class TileQueue {
  private:
   char* source_;
   uint64_t pitch_;
-  ptx::CachePolicy policy_;
 
   __device__ __forceinline__ uint64_t tile_pitch() const { return Runs<Config>::offset(kTileRows, 0, pitch_); }
 
@@ -80,7 +79,7 @@ class TileQueue {
     const char* from = source_ + level * tile_pitch();
 #pragma unroll
     for (int line = 0; line < kLines; line += 32 / kLinePieces) {
-      ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_, policy_);
+      ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_);
     }
   }
 };

@@ -69,7 +69,7 @@ struct Supplier<Config> {
 // Each turn retires the chunk in its stage, and puts the next one there.
 template <typename Config>
 __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& shared) {
-  Schedule<Config> schedule;
+  Schedule<Config> schedule(params.call);
   Supplier<Config> supplier;
   for (Turn<Config> turn = {0};; ++turn.count) {
     schedule.advance(params);

@@ -1,4 +1,6 @@
-// The chunks of one block, in order. An item is a sequence's head, or half of one; blocks take items in rotation.
+// The chunks of one block, in order. An item is a sequence's head, or half of one.
+//
+// Items are dealt out to the blocks forwards and backwards in turn. With up to 32 sequences, the longest come first.
 #pragma once
 
 #include "common/scalars.cuh"
@@ -29,6 +31,20 @@ class Schedule {
   int token = 0;  // the chunk's first, counted in the packed batch
   int key_head = 0;
 
+  __device__ __forceinline__ explicit Schedule(const PrefillArguments& call) {
+    const int lane = lane_index();
+    if (call.sequences > 32 || items(call) <= gridDim.x) return;
+    const int n = min(lane, call.sequences - 1);
+    const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
+    const int length = decode_offset(end, call) - decode_offset(begin, call);
+    rank_ = lane < call.sequences ? 0 : call.sequences;
+#pragma unroll 1
+    for (int other = 0; other < call.sequences; ++other) {
+      const int rival = __shfl_sync(kAllLanes, length, other);
+      rank_ += rival > length || (rival == length && other < lane);
+    }
+  }
+
   // A padded sequence loads no token, so it computes zeros whatever its inputs hold.
   __device__ __forceinline__ int tokens_to_load() const { return chunk.flags & Chunk::kPadding ? 0 : chunk.length; }
 
@@ -36,9 +52,11 @@ class Schedule {
   __device__ __forceinline__ void advance(const Params& params) {
     const PrefillArguments& call = params.call;
     if (chunk.flags & Chunk::kLast) {
-      const uint32_t items = call.sequences * call.value_heads * Config::kBlocksPerHead;
       bool found = false;
-      for (; !found && next_item_ < items; next_item_ += gridDim.x) found = open(call, next_item_);
+      for (; !found && round_ * gridDim.x < items(call); ++round_) {
+        const uint32_t item = round_ * gridDim.x + (round_ % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        found = item < items(call) && open(call, item);
+      }
       key_head = chunk.head / params.group;
       if (!found) {
         chunk.flags = Chunk::kEnd;
@@ -56,13 +74,19 @@ class Schedule {
   }
 
  private:
-  uint32_t next_item_ = blockIdx.x;
+  uint32_t round_ = 0;
+  int rank_ = -1;  // by length, of the sequence with this lane's number, if they are sorted
   int end_ = 0;
+
+  __device__ __forceinline__ static uint32_t items(const PrefillArguments& call) {
+    return call.sequences * call.value_heads * Config::kBlocksPerHead;
+  }
 
   // False if the item has nothing to do. An empty sequence whose state must be moved or cleared is one empty chunk.
   __device__ __forceinline__ bool open(const PrefillArguments& call, uint32_t item) {
     const uint32_t head_item = item / Config::kBlocksPerHead, value_heads = call.value_heads;
-    const int n = head_item / value_heads;
+    const int place = head_item / value_heads;
+    const int n = rank_ < 0 ? place : __ffs(__ballot_sync(kAllLanes, rank_ == place)) - 1;
     const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
     const int2 initial = fetch_row(call.initial, n), final = fetch_row(call.final, n);
     const auto* has_initial_state = static_cast<const uint8_t*>(call.has_initial_state.data);

@@ -92,12 +92,12 @@ __device__ __forceinline__ void start_copy(float& to_shared, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to_shared)), "l"(from) : "memory");
 }
 
-// Passes L1 by. Without the condition it reads nothing, and writes zeros.
-__device__ __forceinline__ void start_copy_if(bool condition, uint4& to_shared, const void* from, CachePolicy policy) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %2; }"
+// Passes L1 by. Without the condition it reads nothing, and writes zeros. It takes no cache policy: with one,
+// ptxas 13.0 can emit an illegal instruction, if it finds a uniform part in the shared address.
+__device__ __forceinline__ void start_copy_if(bool condition, uint4& to_shared, const void* from) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                :
-               : "r"(shared_address(&to_shared)), "l"(from), "l"(static_cast<uint64_t>(policy)),
-                 "r"(uint32_t{condition})
+               : "r"(shared_address(&to_shared)), "l"(from), "r"(uint32_t{condition})
                : "memory");
 }
 

@@ -17,6 +17,9 @@ CHUNK = 64
 RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head; the build checks it
 
 _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
+# Heads for each multiprocessor. Half a head takes less time for a chunk, but needs it prepared all the same, so this
+# pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer.
+_HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
 _ELEMENTS = {torch.bfloat16: ("bf16", "nv_bfloat16"), torch.float16: ("fp16", "half")}
 
 LAUNCHERS = {
@@ -83,8 +86,7 @@ def run(call: PrefillCall) -> None:
     positions = call.checkpoint_positions
     g = call.g.expand(2, -1) if call.rule == "lightning" else call.g  # with a token stride of 0
     multiprocessors = describe(device).multiprocessors
-    # Half a head takes less time for a chunk, but both halves need it prepared: this pays only on idle multiprocessors.
-    half_heads = 2 * call.sequences * value_heads <= multiprocessors
+    half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
     records = None
     if call.rule == "kda" and half_heads:
         records = call.q.new_empty((tokens // CHUNK + call.sequences, value_heads, RECORD_BYTES), dtype=torch.uint8)

@@ -38,15 +38,14 @@ class Launch(NamedTuple):
 def choose_tiling(rule: Rule, key_dim: int, value_dim: int, dtype: torch.dtype) -> Tiling:
     """Every choice fits in 99 KiB of shared memory."""
     key_block = next_power_of_two(key_dim)
-    wide = key_block > 128
-    return Tiling(
-        chunk=32 if wide or dtype is torch.float32 else 64,
-        key_block=key_block,
-        value_block=min(next_power_of_two(value_dim), 32),
-        stages=2 if wide and dtype is torch.float32 else 3,
-        prepare_warps=4,
-        scan_warps=4,
-    )
+    wide, fp32 = key_block > 128, dtype is torch.float32
+    if rule == "lightning":
+        # Only bf16 stays 16 bits wide in shared memory.
+        roomy = dtype is torch.bfloat16 and not wide
+        chunk, value_block, stages = (32, 64, 3) if roomy else (16 if wide else 32, 32, 2)
+    else:
+        chunk, value_block, stages = 32 if wide or fp32 else 64, 32, 2 if wide and fp32 else 3
+    return Tiling(chunk, key_block, min(next_power_of_two(value_dim), value_block), stages, 4, 4)
 
 
 def launch_prefill(call: PrefillCall) -> None:

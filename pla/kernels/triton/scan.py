@@ -120,13 +120,15 @@ def scan_kernel(
         # registers instead, each fetched as soon as there is room.
         ahead = tl.minimum(position // CHUNK, last_chunk).to(tl.int64)
         squares = triangles + ahead * value_heads * (TRIANGLES * square)
-        query_rows = fetch_tile(queries + first_tile + ahead * heads * tile_size, CHUNK, KEY_BLOCK)
+        first_ahead = first_tile + ahead * heads * tile_size
+        inverse_high = fetch_tile(squares + INVERSE_HIGH * square, CHUNK, CHUNK)
+        inverse_low = fetch_tile(squares + INVERSE_LOW * square, CHUNK, CHUNK)
         if per_channel:
-            readout_rows = fetch_tile(readout_keys + first_tile + ahead * heads * tile_size, CHUNK, KEY_BLOCK)
+            readout_rows = fetch_tile(readout_keys + first_ahead, CHUNK, KEY_BLOCK)
+            low_columns = fetch_tile(keys_low + first_ahead, KEY_BLOCK, CHUNK)
         else:
-            inverse_high = fetch_tile(squares + INVERSE_HIGH * square, CHUNK, CHUNK)
-            inverse_low = fetch_tile(squares + INVERSE_LOW * square, CHUNK, CHUNK)
-        scores = fetch_tile(squares + SCORES * square, CHUNK, CHUNK)
+            query_rows = fetch_tile(queries + first_ahead, CHUNK, KEY_BLOCK)
+            scores = fetch_tile(squares + SCORES * square, CHUNK, CHUNK)
         for start in tl.range(loop_bound(position), loop_bound(stop), CHUNK, num_stages=STAGES):
             chunk = tl.cast(start // CHUNK, tl.int64)
             ahead = tl.minimum(chunk + 1, last_chunk)
@@ -142,23 +144,17 @@ def scan_kernel(
             rounded_state = state.to(tl.float16)
             if per_channel:
                 predictions = tl.dot(unpack_tile(readout_rows, CHUNK), rounded_state)
+                scores = fetch_tile(triangles + (chunk * value_heads * TRIANGLES + SCORES) * square, CHUNK, CHUNK)
+                query_rows = tl.zeros((tile_size // 2,), tl.int32)
+                if chunk <= last_chunk:  # always, but Triton prefetches no load under a condition
+                    query_rows = fetch_tile(queries + tile, CHUNK, KEY_BLOCK)
+                state *= tl.load(channel_decays + (first_item + chunk * value_heads) * KEY_BLOCK + channel)[:, None]
+                decay = 1.0
             else:
                 predictions = tl.dot(key_rows, rounded_state)
                 if keys_low is not None:
                     predictions = tl.dot(low_rows, rounded_state, predictions)
-            outputs = tl.dot(unpack_tile(query_rows, CHUNK), rounded_state)
-            if per_channel:
-                inverse_high = tl.zeros((square // 2,), tl.int32)
-                inverse_low = inverse_high
-                low_columns = tl.zeros((tile_size // 2,), tl.int32)
-                if chunk <= last_chunk:  # always, but Triton prefetches no load under a condition
-                    own_squares = triangles + chunk * value_heads * (TRIANGLES * square)
-                    inverse_high = fetch_tile(own_squares + INVERSE_HIGH * square, CHUNK, CHUNK)
-                    inverse_low = fetch_tile(own_squares + INVERSE_LOW * square, CHUNK, CHUNK)
-                    low_columns = fetch_tile(keys_low + tile, KEY_BLOCK, CHUNK)
-                state *= tl.load(channel_decays + (first_item + chunk * value_heads) * KEY_BLOCK + channel)[:, None]
-                decay = 1.0
-            else:
+                outputs = tl.dot(unpack_tile(query_rows, CHUNK), rounded_state)
                 query_rows = fetch_tile(queries + next_tile, CHUNK, KEY_BLOCK)
                 decay = tl.load(vectors + FROM_START * CHUNK + CHUNK - 1)
             vectors += index
@@ -176,9 +172,11 @@ def scan_kernel(
             if per_channel:
                 readout_rows = fetch_tile(readout_keys + next_tile, CHUNK, KEY_BLOCK)
                 state = tl.dot(unpack_tile(low_columns, KEY_BLOCK), rounded_writes, state)
-                query_rows = fetch_tile(queries + next_tile, CHUNK, KEY_BLOCK)
+                inverse_high = fetch_tile(squares + INVERSE_HIGH * square, CHUNK, CHUNK)
+                inverse_low = fetch_tile(squares + INVERSE_LOW * square, CHUNK, CHUNK)
                 state = tl.dot(tl.trans(key_rows), rounded_writes, state)
-                outputs *= rescale
+                outputs = tl.dot(unpack_tile(query_rows, CHUNK), rounded_state) * rescale
+                low_columns = fetch_tile(keys_low + next_tile, KEY_BLOCK, CHUNK)
             else:
                 inverse_high = fetch_tile(squares + INVERSE_HIGH * square, CHUNK, CHUNK)
                 inverse_low = fetch_tile(squares + INVERSE_LOW * square, CHUNK, CHUNK)
@@ -188,7 +186,8 @@ def scan_kernel(
                     state = tl.dot(tl.trans(low_rows), decayed_writes, state)
                 outputs *= (tl.load(vectors + FROM_START * CHUNK) * rescale)[:, None]
             outputs = tl.dot(unpack_tile(scores, CHUNK), rounded_writes, outputs)
-            scores = fetch_tile(squares + SCORES * square, CHUNK, CHUNK)
+            if not per_channel:
+                scores = fetch_tile(squares + SCORES * square, CHUNK, CHUNK)
             outputs *= (tl.load(vectors + OUTPUT * CHUNK) * power_of_two(-exponent))[:, None]
             tl.store(out + chunk * CHUNK * out_strides[0], round_to(outputs, out.dtype.element_ty), mask=present)
 
