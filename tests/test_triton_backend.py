@@ -26,19 +26,26 @@ def compile_offline(capability, calls, family="prefill"):
     return json.loads(result.stdout)
 
 
+@pytest.mark.parametrize("rule", ["gdn", "kda", "lightning"])
 @pytest.mark.parametrize("capability", [80, 89, 90])
-def test_the_kernels_compile_within_99_kib(capability):
+def test_the_kernels_compile_within_99_kib(capability, rule):
     # The largest member of each tiling, and the smallest of all.
     shapes = [(128, 128, "bfloat16"), (128, 128, "float32"), (256, 256, "float16"), (256, 256, "float32")]
     calls = [{"key_dim": key, "value_dim": value, "dtype": dtype} for key, value, dtype in shapes]
-    calls += [calls[0] | {"every_option": True}, {"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
-    for call, kernels in zip(calls, compile_offline(capability, calls), strict=True):
-        assert len(kernels) == 4
+    calls[0] |= {"every_option": True}
+    calls += [{"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
+    if capability == 89 and rule != "gdn":
+        calls = calls[:1]  # it has the instructions and the pipelining of 8.0
+    for call, kernels in zip(
+        calls, compile_offline(capability, [call | {"rule": rule} for call in calls]), strict=True
+    ):
+        assert len(kernels) == (3 if rule == "lightning" else 4)
         assert 0 < max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
 
 
-def test_a_new_length_or_batch_size_compiles_nothing():
-    call = {"key_dim": 16, "value_dim": 16, "dtype": "bfloat16", "every_option": True}
+@pytest.mark.parametrize("rule", ["gdn", "kda", "lightning"])
+def test_a_new_length_or_batch_size_compiles_nothing(rule):
+    call = {"key_dim": 16, "value_dim": 16, "dtype": "bfloat16", "every_option": True, "rule": rule}
     sizes = [(1, 1), (2, 3), (16, 16), (17, 2), (4096, 64)]
     first, *others = compile_offline(80, [call | {"tokens": tokens, "sequences": n} for tokens, n in sizes])
     assert others == [first] * len(others)
