@@ -39,7 +39,7 @@ def test_the_kernels_compile_within_99_kib(capability, rule):
     for call, kernels in zip(
         calls, compile_offline(capability, [call | {"rule": rule} for call in calls]), strict=True
     ):
-        assert len(kernels) == (3 if rule == "lightning" else 4)
+        assert len(kernels) == (4 if rule == "gdn" else 3)
         assert 0 < max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
 
 

@@ -24,7 +24,7 @@ struct Config {
   static constexpr int kTiles = kGroups * kDepth;
   static constexpr int kBlocksPerHead = kHeadTiles / kTiles;
   static constexpr bool kWholeHead = kBlocksPerHead == 1;
-  static constexpr bool kResidentHead = kWholeHead && kInPlace && !kKeysLast && !kRing;
+  static constexpr bool kResidentHead = kTiles > 1 && kInPlace && !kKeysLast && !kRing;
   static_assert(kWholeHead || !kRing, "a head's fill count has one owner");
 };
 

@@ -44,7 +44,6 @@ template <typename Config>
 __global__ __launch_bounds__(Config::kThreads, resident_blocks<Config>()) void step_kernel(
     const __grid_constant__ Params<Config::kUsual> params) {
   __shared__ Shared<Config> shared;
-  ptx::release_dependents();
   Place place = first_place<Config>(params);
   if (__builtin_expect(place.request < params.prefetching_requests, false)) prefetch<Config>(params, place);
   if constexpr (Config::kLayer) set_up_gathering(shared, place);

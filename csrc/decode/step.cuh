@@ -60,6 +60,8 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
   if constexpr (Config::kRing) pending.load_entries(place);
   if constexpr (Config::kResidentHead) ptx::wait_for_copies();
   __syncthreads();
+  // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
+  ptx::release_dependents();
   const bool meets_cluster = Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster);
   if (meets_cluster) ptx::cluster_arrive();
 
@@ -118,7 +120,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
 
   if constexpr (Config::kResidentHead) {
     __syncthreads();
-    tiles.store_updated(params, place, shared, Quad(shared.vector[kValue].quad()));
+    tiles.store_updated(params, place, shared);
   }
 
   if constexpr (Config::kLayer) {

@@ -10,10 +10,12 @@ from torch import Tensor
 from pla._contract import NO_ROWS, PrefillCall, Rule
 from pla._options import Gate
 from pla.kernels.dtypes import without_float64_gates
+from pla.kernels.triton.chunk import COEFFICIENTS, TRIANGLES
 from pla.kernels.triton.lightning import clear_kernel, lightning_kernel
 from pla.kernels.triton.numerics import ACTIVATED, BOUNDED, SOFTPLUS
 from pla.kernels.triton.plan import CHUNK_FIELDS, SEQUENCE_FIELDS, plan_kernel
-from pla.kernels.triton.prepare import COEFFICIENTS, TRIANGLES, prepare_kernel
+from pla.kernels.triton.prepare import prepare_kernel
+from pla.kernels.triton.prepare_channels import prepare_channels_kernel
 from pla.kernels.triton.rescale import FACTORS, rescale_kernel
 from pla.kernels.triton.scan import scan_kernel
 
@@ -98,43 +100,46 @@ def _delta_rule_launches(
     def scratch(heads: int, size: int, dtype: torch.dtype = torch.float16) -> Tensor:
         return q.new_empty((chunks, heads, size), dtype=dtype)
 
-    tile = tiling.chunk * tiling.key_block
-    has_low_keys = q.dtype is torch.float32 and call.rule == "gdn"
-    copies = (scratch(heads, tile), scratch(heads, tile), scratch(heads, tile) if has_low_keys else None)
+    prepared = (
+        scratch(value_heads, TRIANGLES.value * tiling.chunk**2),
+        scratch(value_heads, COEFFICIENTS.value * tiling.chunk, torch.float32),
+    )
+    *numbers, kind = gate_numbers(gate)
+    gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
+    ending = (
+        out, out.stride(), beta, *beta.stride(), *gate_tensors, tuple(numbers), *prepared,
+        tokens, heads, value_heads, kind, value_dim, tiling.key_block, tiling.chunk,
+    )  # fmt: skip
+    tile, normalize = tiling.chunk * tiling.key_block, int(call.normalize_qk)
+
+    if call.rule == "kda":
+        decayed = (
+            *(scratch(value_heads, tile) for _ in range(4)),
+            scratch(value_heads, tiling.key_block, torch.float32),
+        )
+        inputs = (chunk_table, q, k, g, q.stride(), k.stride(), g.stride(), call.scale, normalize, *decayed, key_dim)
+        yield Launch(prepare_channels_kernel, chunks * value_heads, (*inputs, *ending), tiling.prepare_warps)
+        yield _serial_launch(scan_kernel, (sequence_table, *decayed, *prepared), value_heads, call, tiling)
+        return
+
+    copies = (scratch(heads, tile), scratch(heads, tile), scratch(heads, tile) if q.dtype is torch.float32 else None)
     factors = scratch(heads, FACTORS.value * tiling.chunk, torch.float32)
     yield Launch(
         rescale_kernel,
         chunks * heads,
         (
             chunk_table, q, k, q.stride(), k.stride(), *copies, factors,
-            tokens, heads, call.scale, int(call.normalize_qk), key_dim, tiling.key_block, tiling.chunk,
+            tokens, heads, call.scale, normalize, key_dim, tiling.key_block, tiling.chunk,
         ),
         warps=4,
     )  # fmt: skip
-
-    triangles = scratch(value_heads, TRIANGLES.value * tiling.chunk**2)
-    coefficients = scratch(value_heads, COEFFICIENTS.value * tiling.chunk, torch.float32)
-    by_channel: tuple[object, ...] = (None, None, None)
-    operands: tuple[Tensor | None, ...] = (*copies, None, None)
-    by_token, tile_heads = g.stride(), heads
-    if call.rule == "kda":
-        tiles = queries, keys, update_high, update_low = tuple(scratch(value_heads, tile) for _ in range(4))
-        decays = scratch(value_heads, tiling.key_block, torch.float32)
-        by_channel, by_token = (tiles, decays, g.stride()), (0, 0)
-        operands, tile_heads = (queries, update_high, update_low, keys, decays), value_heads
-    gate_tensors = (None, None) if gate is None else (dense(gate.A_log), dense(gate.dt_bias))
     yield Launch(
         prepare_kernel,
         chunks * value_heads,
-        (
-            chunk_table, g, beta, *gate_tensors, out, *copies, factors, triangles, coefficients, *by_channel,
-            out.stride(), *by_token, *beta.stride(),
-            tokens, heads, value_heads, *gate_numbers(gate),
-            key_dim, value_dim, tiling.key_block, tiling.chunk,
-        ),
+        (chunk_table, *copies, factors, g, *g.stride(), *ending),
         tiling.prepare_warps,
-    )  # fmt: skip
-    yield _serial_launch(scan_kernel, (sequence_table, *operands, triangles, coefficients), tile_heads, call, tiling)
+    )
+    yield _serial_launch(scan_kernel, (sequence_table, *copies, None, None, *prepared), heads, call, tiling)
 
 
 def _serial_launch(kernel: Any, inputs: tuple[object, ...], heads: int, call: PrefillCall, tiling: Tiling) -> Launch:

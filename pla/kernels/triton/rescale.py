@@ -1,4 +1,4 @@
-"""The second prefill kernel: fp16 copies of q and k, each row divided by a power of two to a norm in [1/2, 1).
+"""GDN's second prefill kernel: fp16 copies of q and k, each row divided by a power of two to a norm in [1/2, 1).
 
     queries, keys     [chunks, H, CHUNK, KEY_BLOCK], zero past the chunk's length and past K; queries as in `tiles`
     factors           [chunks, H, 2, CHUNK]: what to multiply a query and a key by, normalisation and scale included
@@ -18,7 +18,7 @@ QUERY_FACTOR, KEY_FACTOR = (tl.constexpr(index) for index in range(2))
 
 
 @triton.jit
-def _rescaled_rows(pointers: tl.tensor, mask: tl.tensor, normalize: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def rescaled_rows(pointers: tl.tensor, mask: tl.tensor, normalize: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     rows = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     squared_norm = tl.sum(rows * rows, 1)
     exponent = (exponent_of(squared_norm) >> 1) + 1
@@ -56,12 +56,12 @@ def rescale_kernel(
     factors += tl.program_id(0).to(tl.int64) * (FACTORS * CHUNK) + index
 
     q += token * q_strides[0] + head * q_strides[1] + channel.to(tl.int64) * q_strides[2]
-    query_rows, query_factor = _rescaled_rows(q, inside, normalize)
+    query_rows, query_factor = rescaled_rows(q, inside, normalize)
     store_tile(queries + tile, query_rows)
     tl.store(factors + QUERY_FACTOR * CHUNK, scale * query_factor)
 
     k += token * k_strides[0] + head * k_strides[1] + channel.to(tl.int64) * k_strides[2]
-    key_rows, key_factor = _rescaled_rows(k, inside, normalize)
+    key_rows, key_factor = rescaled_rows(k, inside, normalize)
     key_high, key_low = split_fp16(key_rows)
     copy = tile + index[:, None] * KEY_BLOCK + channel
     tl.store(keys + copy, key_high)

@@ -7,7 +7,7 @@ With the symbols of `prepare`, and S the transposed state `[KEY_BLOCK, VALUE_BLO
     O  = diag(z) (diag(2^G) Q' S + P W)
     S <- S 2^G[last] + K'^T diag(D[last, :]) W
 
-For KDA the decays are in the tiles that `channel_decay` wrote, and S decays by key channel.
+For KDA the decays are in the tiles that `prepare_channels` wrote, and S decays by key channel.
 
 Operands are fp16 and sums are fp32. S is held times a power of two that follows its size, so that S, R and W stay in
 fp16's range whatever the size of the values.
@@ -16,9 +16,7 @@ fp16's range whatever the size of the values.
 import triton
 import triton.language as tl
 
-from pla.kernels.triton.interpreter import loop_bound, round_to
-from pla.kernels.triton.numerics import exponent_of, power_of_two
-from pla.kernels.triton.prepare import (
+from pla.kernels.triton.chunk import (
     COEFFICIENTS,
     FROM_START,
     INVERSE_HIGH,
@@ -30,6 +28,8 @@ from pla.kernels.triton.prepare import (
     TRIANGLES,
     VALUE,
 )
+from pla.kernels.triton.interpreter import loop_bound, round_to
+from pla.kernels.triton.numerics import exponent_of, power_of_two
 from pla.kernels.triton.states import find_block, load_state, next_stop, read_sequence, store_state
 from pla.kernels.triton.tiles import fetch_tile, unpack_tile
 

@@ -1,0 +1,50 @@
+"""The harness's small cases as bare calls on the GPU, with no guard memory and no reference.
+
+As a program, `small_calls.py BACKEND [OPERATOR...]` makes them all, for a memory checker to watch.
+"""
+
+import sys
+from contextlib import suppress
+from unittest.mock import patch
+
+import torch
+
+import pla.kernels
+from pla.kernels.cuda import prefill_launch
+from validation.harness.definitions import Size
+from validation.harness.golden_store import GoldenStore
+from validation.harness.trial import Problem
+from validation.registry import OPERATORS
+
+
+def small_calls(operator):
+    """Each has tensors of its own, with the same contents every time."""
+    for case in operator.cases:
+        if case.size <= Size.SMALL:
+            yield case.name, Problem(operator, case, 0, torch.device("cuda"), GoldenStore()).arguments
+
+
+def whole_heads():
+    """Small calls would otherwise all get the arrangement of `cuda` prefill that is for few heads."""
+    return patch.dict(prefill_launch._HALF_HEADS_UP_TO, gdn=0, kda=0, lightning=0)
+
+
+def call_all(operator, backend):
+    served = 0
+    for _, arguments in small_calls(operator):
+        with pla.kernels.use_backend(backend), suppress(pla.kernels.UnsupportedCallError):
+            getattr(pla.kernels, operator.name)(**arguments)
+            served += 1
+    torch.cuda.synchronize()
+    print(f"{operator.name}: {served} calls", flush=True)
+    assert served
+
+
+if __name__ == "__main__":
+    backend, *names = sys.argv[1:]
+    for operator in OPERATORS:
+        if operator.name in names or (not names and hasattr(pla.kernels, operator.name)):
+            call_all(operator, backend)
+            if backend == "cuda" and operator.name.removesuffix("_prefill") in prefill_launch._HALF_HEADS_UP_TO:
+                with whole_heads():
+                    call_all(operator, backend)
