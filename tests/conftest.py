@@ -21,3 +21,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("hopper") and not (has_gpu and describe(torch.device("cuda")).is_hopper):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The checked calls that reached a back end."""
+    from pla.kernels import operators
+
+    calls, run_call = [], operators.run_call
+
+    def recording(call, kind):
+        run_call(call, kind)
+        calls.append(call)
+
+    monkeypatch.setattr(operators, "run_call", recording)
+    return calls

@@ -30,6 +30,11 @@ def check_activations(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, i
     tokens, heads, key_dim = check_tensor("q", q, ("T", "H", "K"), FLOAT_DTYPES, None).shape
     check_tensor("k", k, (tokens, heads, key_dim), (q.dtype,), q.device)
     _, value_heads, value_dim = check_tensor("v", v, (tokens, "HV", "V"), (q.dtype,), q.device).shape
+    check_heads(heads, value_heads, key_dim, value_dim)
+    return tokens, value_heads, value_dim, key_dim
+
+
+def check_heads(heads: int, value_heads: int, key_dim: int, value_dim: int) -> None:
     if heads == 0:
         raise ValueError("q: expected at least one head, got H = 0")
     if value_heads == 0 or value_heads % heads:
@@ -38,7 +43,6 @@ def check_activations(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, i
         raise ValueError(f"q: expected a head dimension that is a multiple of 16 up to 256, got K = {key_dim}")
     if value_dim not in HEAD_DIMS:
         raise ValueError(f"v: expected a head dimension that is a multiple of 16 up to 256, got V = {value_dim}")
-    return tokens, value_heads, value_dim, key_dim
 
 
 def check_gates(
@@ -57,11 +61,15 @@ def check_gates(
     decay_shape = (value_heads, key_dim) if rule == "kda" else (value_heads,)
     check_tensor("g", g, (tokens, *decay_shape), FLOAT_DTYPES, device)
     check_tensor("beta", beta, (tokens, value_heads), FLOAT_DTYPES, device)
+    check_gate(gate, decay_shape, device)
+
+
+def check_gate(gate: Gate | None, decay_shape: tuple[int, ...], device: torch.device) -> None:
     if gate is None:
         return
     if not isinstance(gate, Gate):
         raise TypeError(f"gate: expected a Gate, got {type(gate).__name__}")
-    check_tensor("gate.A_log", gate.A_log, (value_heads,), FLOAT_DTYPES, device)
+    check_tensor("gate.A_log", gate.A_log, decay_shape[:1], FLOAT_DTYPES, device)
     check_tensor("gate.dt_bias", gate.dt_bias, decay_shape, FLOAT_DTYPES, device)
     if gate.lower_bound is not None:
         check_number("gate.lower_bound", gate.lower_bound, "a finite log decay <= 0", lambda x: -math.inf < x <= 0)

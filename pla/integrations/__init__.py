@@ -1,0 +1,1 @@
+"""Switches that put the kernels under another library. Each imports that library only when it is turned on."""
