@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import pla.compat.fla
+import pla.integrations.fla
+import pla.integrations.transformers
 import pla.kernels
 import pla.reference
 
@@ -20,7 +23,10 @@ def test_the_example_in_the_readme_runs():
     assert names["pool"].flatten(1).any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
 
 
-@pytest.mark.parametrize("module", [pla.kernels, pla.reference], ids=lambda module: module.__name__)
+PUBLIC = [pla.kernels, pla.reference, pla.compat.fla, pla.integrations.fla, pla.integrations.transformers]
+
+
+@pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
 def test_the_public_names_are_those_listed(module):
     (listed,) = re.findall(rf"^\| `{module.__name__}` \|(.*)\|$", API, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", listed)) == set(module.__all__)
@@ -40,3 +46,15 @@ def test_the_examples_of_decode_and_compile_run():
                 exec(example, names)
                 assert names["out"].isfinite().all()
     assert names["pages"].any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
+
+
+def test_the_examples_of_fla_run():
+    pytest.importorskip("triton", reason="flash-linear-attention imports Triton")
+    names = {}
+    try:
+        with pla.kernels.use_backend("reference"):
+            for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/fla.md").read_text(), re.DOTALL):
+                exec(example, names)
+    finally:
+        pla.integrations.fla.disable()
+    assert names["out"].isfinite().all()

@@ -27,7 +27,8 @@ def imported_names(path):
         ("pla/_[!_]*.py", ["pla.kernels", "pla.reference"]),
         ("pla/_contract/*.py", ["pla.kernels", "pla.reference"]),
         ("pla/reference/**/*.py", ["pla.kernels", "triton", "fla"]),
-        ("pla/kernels/**/*.py", ["fla", "flash_qla", "flashinfer"]),
+        ("pla/kernels/**/*.py", ["fla", "flash_qla", "flashinfer", "pla.compat", "pla.integrations"]),
+        ("pla/compat/**/*.py", ["fla", "transformers", "pla.integrations"]),
         ("pla/kernels/cuda/**/*.py", ["triton", "pla.kernels.triton"]),
         ("pla/kernels/triton/**/*.py", ["pla.kernels.cuda"]),
     ],
@@ -61,7 +62,9 @@ import pla.reference
 print("pla.kernels" in sys.modules)
 import pla.kernels
 print("triton" in set(sys.modules) - before, torch.cuda.is_initialized())
-""") == ["False", "False False"]
+import pla.compat.fla, pla.integrations.fla, pla.integrations.transformers
+print("fla" in sys.modules, "transformers" in sys.modules)
+""") == ["False", "False False", "False False"]
 
 
 def test_it_works_with_no_gpu_and_no_triton():

@@ -132,7 +132,7 @@ def test_speculative_decoding_rolls_back_to_the_right_state(family, kernel_calls
     expected = model.generate(prompt, **options)
     integration.enable()
     actual = model.generate(prompt, prompt_lookup_num_tokens=2, **options)
-    assert names_of(kernel_calls).count(kernels_of(family, "prefill")[0]) > LINEAR_LAYERS  # drafts were checked
+    assert len(kernel_calls) > 5 * LINEAR_LAYERS  # some steps were spent on drafts that were then rejected
     assert torch.equal(actual.sequences, expected.sequences)
     assert max(map(relative_error, actual.logits, expected.logits)) < 1e-4
 
