@@ -8,7 +8,7 @@ one, so any value of theirs is served.
 import inspect
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, ParamSpec
 
 import torch
@@ -34,11 +34,12 @@ P = ParamSpec("P")
 def _runs(translate: Callable[P, BatchedCall]) -> Callable[P, Result]:
     """Makes the public function. `inspect.unwrap` gives the translation back, to check a call without running it."""
 
-    @wraps(translate)
     def function(*args: P.args, **kwargs: P.kwargs) -> Result:
         return translate(*args, **kwargs).run()
 
-    function.__signature__ = inspect.signature(translate).replace(return_annotation=Result)  # type: ignore[attr-defined]
+    update_wrapper(function, translate)
+    signature = inspect.signature(translate).replace(return_annotation=Result)
+    function.__signature__ = signature  # type: ignore[attr-defined]
     # torch.compile counts recompiles for each code object, so these must not share one.
     function.__code__ = function.__code__.replace(co_name=translate.__name__)
     return function

@@ -28,6 +28,8 @@ def reason_to_stand_aside(tensor: Tensor) -> str | None:
     """Why a call on this tensor is better left to the host, though the contract would let it pass."""
     if not (tensor.is_cuda or tensor.is_cpu):
         return f"PLA has no kernels for {tensor.device.type} tensors"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # Not `torch.compiler.is_exporting()`, which PyTorch 2.11 takes for True under `torch.compile` too.
+    is_exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    if is_exporting or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return "an exported program must run without PLA"
     return None
