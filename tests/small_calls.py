@@ -11,17 +11,32 @@ import torch
 
 import pla.kernels
 from pla.kernels.cuda import prefill_launch
+from validation.harness.arguments import map_tensors
 from validation.harness.definitions import Size
 from validation.harness.golden_store import GoldenStore
 from validation.harness.trial import Problem
 from validation.registry import OPERATORS
 
 
+def on_gpu(arguments):
+    """Views stay views. Building them on the GPU would have a memory checker watch PyTorch's kernels too."""
+    storages = {}
+
+    def move(_, x):
+        host = x.untyped_storage()
+        if host.data_ptr() not in storages:
+            storages[host.data_ptr()] = host.cuda()
+        moved = torch.empty(0, dtype=x.dtype, device="cuda")
+        return moved.set_(storages[host.data_ptr()], x.storage_offset(), x.shape, x.stride())
+
+    return map_tensors(arguments, move)
+
+
 def small_calls(operator):
     """Each has tensors of its own, with the same contents every time."""
     for case in operator.cases:
         if case.size <= Size.SMALL:
-            yield case.name, Problem(operator, case, 0, torch.device("cuda"), GoldenStore()).arguments
+            yield case.name, on_gpu(Problem(operator, case, 0, torch.device("cpu"), GoldenStore()).arguments)
 
 
 def whole_heads():

@@ -84,7 +84,7 @@ def test_a_partition_of_the_card_does_not_get_its_table(paths, monkeypatch):
 
 VERSION_1 = """{"format": "pla-tuning", "version": 1, "device": {"name": "NVIDIA Example 80GB", "multiprocessors": 132},
 "entries": [{"layer": false, "ring": false, "state_dtype": "bf16", "keys_last": true, "group": 1, "heads": 8,
-"warpgroups": 1, "depth": 4, "streaming": true, "serial_heads": false}]}"""
+"warpgroups": 1, "depth": 4, "streaming": true, "serial_heads": false, "split_keys": false}]}"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -17,7 +17,9 @@ __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, thre
 
 // The row and column of a lane's float `i` of a tile.
 __device__ __forceinline__ int tile_row(int i, uint32_t lane = lane_index()) { return lane / 4 + i / 2 % 2 * 8; }
-__device__ __forceinline__ int tile_column(int i, uint32_t lane = lane_index()) { return lane % 4 * 2 + i % 2 + i / 4 * 8; }
+__device__ __forceinline__ int tile_column(int i, uint32_t lane = lane_index()) {
+  return lane % 4 * 2 + i % 2 + i / 4 * 8;
+}
 
 template <typename To, typename From>
 __device__ __forceinline__ To bit_cast(const From& from) {

@@ -13,7 +13,7 @@ struct ConvArguments {
   View<1> has_initial_state;  // [N]
   Rows state;                 // its pool is [slots, C, 3]
   Int tokens, sequences, channels;
-  Int out_is_aligned;         // as x is, so that it takes 16-byte stores
+  Int out_is_aligned;  // as x is, so that it takes 16-byte stores
 };
 
 }  // namespace pla

@@ -32,7 +32,7 @@ struct DecodeArguments {
   Gate gate;
   Int requests, heads, value_heads, normalize_qk;
   double scale;
-  Int warpgroups, depth, streaming, serial_heads, pdl, multiprocessors;
+  Int warpgroups, depth, streaming, serial_heads, split_keys, pdl, multiprocessors;
   Ring ring;
   LayerParts layer;
 };

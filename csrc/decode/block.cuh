@@ -13,7 +13,8 @@ constexpr int kGroupThreads = 128;
 constexpr int kGroupWarps = kGroupThreads / 32;
 constexpr int kMaxRingCapacity = 16;
 
-template <typename Stored_, bool kKeysLast_, bool kLayer_, bool kUsual_, int kGroups_, int kDepth_, bool kRing_>
+template <typename Stored_, bool kKeysLast_, bool kLayer_, bool kUsual_, int kGroups_, int kDepth_, bool kRing_,
+          bool kSplitsKeys_ = false>
 struct Config {
   using Stored = Stored_;
   using Params = decode::Params<kUsual_>;
@@ -24,7 +25,11 @@ struct Config {
   static constexpr int kTiles = kGroups * kDepth;
   static constexpr int kBlocksPerHead = kHeadTiles / kTiles;
   static constexpr bool kWholeHead = kBlocksPerHead == 1;
-  static constexpr bool kResidentHead = kTiles > 1 && kInPlace && !kKeysLast && !kRing;
+  static constexpr bool kResidentHead = kWholeHead && kInPlace && !kKeysLast && !kRing;
+  // A head's four blocks swap places with their warps: each takes 32 whole lines of a v-last pool, a warp for each
+  // tile.
+  static constexpr bool kSplitsKeys = kSplitsKeys_;
+  static_assert(!kSplitsKeys || (kTiles == 1 && !kKeysLast && !kLayer));
   static_assert(kWholeHead || !kRing, "a head's fill count has one owner");
 };
 
@@ -55,7 +60,14 @@ __device__ __forceinline__ uint32_t group_of(const Place& place) {
 // The first of the tiles that this thread's warpgroup takes in turn.
 template <typename Config>
 __device__ __forceinline__ uint32_t first_tile(const Place& place) {
+  if constexpr (Config::kSplitsKeys) return place.warp;
   return place.part_of_head * Config::kTiles + group_of<Config>(place) * Config::kDepth;
+}
+
+// Which quarter of a tile's lines this thread's warp holds.
+template <typename Config>
+__device__ __forceinline__ uint32_t quarter_of_lines() {
+  return Config::kSplitsKeys ? blockIdx.x % kHeadTiles : threadIdx.x % kGroupThreads / 32;
 }
 
 // Four neighbouring channels.
@@ -89,6 +101,11 @@ struct Shared {
     HeadVector decay;                   // of the pool's state, through the pending entries and this step
     float2 overlaps[kMaxRingCapacity];  // of each pending entry's decayed key with k and with q
   };
+  struct ForSplitKeys {
+    float2 partial_sums[kHeadTiles][kGroupThreads];  // from each of the head's blocks
+    ptx::Barrier sums_arrived;
+  };
+  std::conditional_t<Config::kSplitsKeys, ForSplitKeys, Nothing> split;
   std::conditional_t<Config::kLayer, ForNorm, Nothing> norm;
   std::conditional_t<Config::kRing, ForRing, Nothing> ring;
 };

@@ -12,7 +12,8 @@
 // Who waits for whom. A warp waits for its own lines of a tile. A block's threads meet when q, k, v and the gates are
 // in shared memory, once more with a ring, and for each tile of a v-last pool. The blocks of a layer step that share a
 // key head are a cluster: they meet once, before the first of them overwrites the convolution's history and before any
-// sends its outputs to the first block of its head, which waits for them and applies the norm.
+// sends its outputs to the first block of its head, which waits for them and applies the norm. Blocks that split a
+// head's keys are a cluster too, and send each other their shares of S k and S q.
 //
 // This file is built once for each PLA_STORED, PLA_KEYS_LAST and PLA_LAYER.
 
@@ -47,6 +48,7 @@ __global__ __launch_bounds__(Config::kThreads, resident_blocks<Config>()) void s
   Place place = first_place<Config>(params);
   if (__builtin_expect(place.request < params.prefetching_requests, false)) prefetch<Config>(params, place);
   if constexpr (Config::kLayer) set_up_gathering(shared, place);
+  if constexpr (Config::kSplitsKeys) expect_partial_sums(shared, place);
   ptx::wait_for_earlier_kernels();
 
   const int heads = Config::kLayer && Config::kWholeHead ? params.heads_per_block : 1;
@@ -125,9 +127,9 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
     attributes[count] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (params.is_cluster) {
+  if (params.is_cluster || Config::kSplitsKeys) {
     attributes[count] = {.id = cudaLaunchAttributeClusterDimension};
-    attributes[count++].val.clusterDim = {blocks_per_key_head, 1, 1};
+    attributes[count++].val.clusterDim = {Config::kSplitsKeys ? kHeadTiles : blocks_per_key_head, 1, 1};
   }
 
   constexpr int kMaxGridZ = 65535;
@@ -136,8 +138,7 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
     const cudaLaunchConfig_t config = {
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),
         .blockDim = dim3(Config::kThreads),
-        .dynamicSmemBytes =
-            static_cast<size_t>(Tiles<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
+        .dynamicSmemBytes = static_cast<size_t>(Tiles<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
         .stream = stream,
         .attrs = attributes,
         .numAttrs = count};
@@ -160,6 +161,10 @@ const char* launch_one_of(const DecodeArguments& call, typename Config::Params& 
 
 template <bool kUsual>
 const char* launch_step(const DecodeArguments& call, Params<kUsual>& params, cudaStream_t stream) {
+#if !PLA_LAYER && !PLA_KEYS_LAST
+  using Split = Config<PLA_STORED, false, false, kUsual, 1, 1, false, true>;
+  if (call.split_keys) return launch<Split, step_kernel<Split>>(call, params, stream);
+#endif
   if (call.ring.capacity)
     return launch_one_of<Built<kUsual, 1, 4, true>, Built<kUsual, 2, 2, true>>(call, params, stream);
   return launch_one_of<Built<kUsual, 1, 1>, Built<kUsual, 1, 2>, Built<kUsual, 1, 4>, Built<kUsual, 2, 2>>(call, params,

@@ -11,19 +11,18 @@ namespace pla::decode {
 template <typename Config>
 class ResidentHead {
   using Stored = typename Config::Stored;
-  static constexpr int kRows = Config::kTiles * kTileRows;
-  static constexpr int kLineBytes = kRows * sizeof(Stored), kLinePieces = kLineBytes / sizeof(uint4);
+  static constexpr int kLineBytes = kHeadDim * sizeof(Stored), kLinePieces = kLineBytes / sizeof(uint4);
 
  public:
   static constexpr int kBytes = kHeadDim * kLineBytes;
 
   __device__ __forceinline__ ResidentHead(const typename Config::Params& params, const Place& place)
-      : pitch_(line_pitch<Config>(params.initial.pool)), first_row_(group_of<Config>(place) * Config::kDepth * kTileRows) {}
+      : pitch_(line_pitch<Config>(params.initial.pool)), first_row_(first_tile<Config>(place) * kTileRows) {}
 
   // The block must wait for the copies and meet before it takes a tile.
   __device__ __forceinline__ void start(const typename Config::Params& params, const Place& place) const {
     const char* from = params.initial.pool.at(place.row, place.head) + threadIdx.x / kLinePieces * pitch_ +
-                       threadIdx.x % kLinePieces * sizeof(uint4) + place.part_of_head * kLineBytes;
+                       threadIdx.x % kLinePieces * sizeof(uint4);
     uint4* pieces = reinterpret_cast<uint4*>(dynamic_shared()) + threadIdx.x;
 #pragma unroll
     for (int line = 0; line < kHeadDim; line += Config::kThreads / kLinePieces) {
@@ -40,13 +39,11 @@ class ResidentHead {
 
   // With the arithmetic of Tile::decay and Tile::add_outer. Called by the whole block, once it has met.
   __device__ __forceinline__ void store_updated(const typename Config::Params& params, const Place& place,
-                                                Shared<Config>& shared) const {
-    constexpr int kLineThreads = kRows / kLaneChannels, kWarpLines = kHeadDim / (Config::kThreads / kLineThreads);
-    const uint32_t first_line = threadIdx.x / kLineThreads * kWarpLines, row = threadIdx.x % kLineThreads * kLaneChannels;
-    const uint32_t head_row = place.part_of_head * kRows + row;
-    const Quad updates = shared.vector[kValue].quad(head_row);
-    const char* from = dynamic_shared() + first_line * kLineBytes + row * sizeof(Stored);
-    char* to = params.initial.pool.at(place.row, place.head) + first_line * pitch_ + head_row * sizeof(Stored);
+                                                Shared<Config>& shared, const Quad& updates) const {
+    constexpr int kWarpLines = kHeadDim / (Config::kThreads / 32);
+    const uint32_t first_line = place.warp * kWarpLines, in_line = first_channel() * sizeof(Stored);
+    const char* from = dynamic_shared() + first_line * kLineBytes + in_line;
+    char* to = params.initial.pool.at(place.row, place.head) + first_line * pitch_ + in_line;
 #pragma unroll 2
     for (int line = 0; line < kWarpLines; line += kLaneChannels) {
       const Quad keys = shared.vector[kKey].quad(first_line + line), decays = shared.decay.quad(first_line + line);
@@ -78,7 +75,8 @@ class ResidentHead {
     if constexpr (sizeof(Stored) == 4) {
       ptx::store(reinterpret_cast<uint4*>(to), bit_cast<uint4>(x), policy);
     } else {
-      ptx::store(reinterpret_cast<uint2*>(to), {pack<Stored>(x.at[0], x.at[1]), pack<Stored>(x.at[2], x.at[3])}, policy);
+      ptx::store(reinterpret_cast<uint2*>(to), {pack<Stored>(x.at[0], x.at[1]), pack<Stored>(x.at[2], x.at[3])},
+                 policy);
     }
   }
 };

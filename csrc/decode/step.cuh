@@ -63,7 +63,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
   // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
   ptx::release_dependents();
   const bool meets_cluster = Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster);
-  if (meets_cluster) ptx::cluster_arrive();
+  if (meets_cluster || Config::kSplitsKeys) ptx::cluster_arrive();
 
   const bool has_norm = Config::kLayer && params.has_norm;
   const bool defers = Config::kRing && !pending.is_full();
@@ -120,7 +120,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
 
   if constexpr (Config::kResidentHead) {
     __syncthreads();
-    tiles.store_updated(params, place, shared);
+    tiles.store_updated(params, place, shared, Quad(shared.vector[kValue].quad()));
   }
 
   if constexpr (Config::kLayer) {

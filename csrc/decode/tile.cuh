@@ -30,7 +30,8 @@ struct Share {
   bool writes;        // four threads finish each row, and one of them writes the results
 
   __device__ __forceinline__ Share() {
-    const uint32_t thread = threadIdx.x % kGroupThreads;
+    const uint32_t thread =
+        Config::kSplitsKeys ? quarter_of_lines<Config>() * 32 + lane_index() : threadIdx.x % kGroupThreads;
     row = (Config::kKeysLast ? thread / 16 : thread % 8) * kThreadRows;
     key = (Config::kKeysLast ? thread % 16 : thread / 8) * (kQuadGap == 4 ? 8 : 4);
     own = thread / kLaneGap % kThreadRows;
@@ -65,6 +66,18 @@ __device__ __forceinline__ Quad spread_over_rows(float own_value) {
   return values;
 }
 
+// Before the cluster's barrier.
+template <typename Config>
+__device__ __forceinline__ void expect_partial_sums(Shared<Config>& shared, const Place& place) {
+  if (place.warp) return;
+  if (lane_index() == 0) {
+    shared.split.sums_arrived.init(1);
+    shared.split.sums_arrived.expect_bytes(sizeof(shared.split.partial_sums));
+  }
+  shared.split.sums_arrived.arrive_as_warp();
+  ptx::fence_barrier_init();
+}
+
 struct Tile {
   float at[kThreadRows][kThreadKeys];
 
@@ -96,6 +109,14 @@ struct Tile {
     if constexpr (Config::kKeysLast) {
       sum = sum + from_lane_across(4, sum);
       return sum + from_lane_across(8, sum);
+    } else if constexpr (Config::kSplitsKeys) {
+      auto& [partial, arrived] = shared.split;
+      ptx::cluster_wait();
+#pragma unroll
+      for (int rank = 0; rank < kHeadTiles; ++rank)
+        ptx::send(rank, partial[quarter_of_lines<Config>()][threadIdx.x], sum, arrived);
+      arrived.wait(0);
+      return (partial[0][threadIdx.x] + partial[1][threadIdx.x]) + (partial[2][threadIdx.x] + partial[3][threadIdx.x]);
     } else {
       auto& partial = shared.partial_sums[turn % 2];
       partial[threadIdx.x / 32][lane_index()] = sum;

@@ -33,7 +33,7 @@ class TileQueue {
 
   __device__ __forceinline__ TileQueue(const typename Config::Params& params, const Place& place)
       : pitch_(line_pitch<Config>(params.initial.pool)) {
-    const uint32_t lane = lane_index(), line = threadIdx.x % kGroupThreads / 32 * kLines + lane / kLinePieces;
+    const uint32_t lane = lane_index(), line = quarter_of_lines<Config>() * kLines + lane / kLinePieces;
     source_ = ptx::advance(params.initial.pool.data, place.head, params.initial.pool.stride[1]) +
               first_tile<Config>(place) * tile_pitch() + line * pitch_ + lane % kLinePieces * sizeof(uint4);
   }

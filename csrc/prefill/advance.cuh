@@ -11,7 +11,8 @@ namespace pla::prefill {
 using TokenTiles = float[8 * kChunkTiles];  // a warp's 16 channels x 64 tokens
 
 // Starts result = state rows^T, for the K or Q rows at this address.
-__device__ __forceinline__ void start_readout(TokenTiles& result, const Fragment (&state)[kHeadTiles], const Panel& rows) {
+__device__ __forceinline__ void start_readout(TokenTiles& result, const Fragment (&state)[kHeadTiles],
+                                              const Panel& rows) {
   const auto descriptor = ptx::Descriptor::swizzled(ptx::shared_address(&rows));
   ptx::wgmma_fence();
   ptx::wgmma<kChunk, false>(result, state[0], descriptor);
@@ -44,7 +45,8 @@ __device__ __forceinline__ void start_triangular(TokenTiles& result, const Fragm
 
 // Starts state += writes (the sum of the keys' parts).
 template <typename... Panels>
-__device__ __forceinline__ void start_update(State& state, const Fragment (&writes)[kChunkTiles], const Panels&... keys) {
+__device__ __forceinline__ void start_update(State& state, const Fragment (&writes)[kChunkTiles],
+                                             const Panels&... keys) {
   const auto multiply = [&](const Panel& part) {
     const auto descriptor = ptx::Descriptor::swizzled(ptx::shared_address(&part), KeysAndQueries::kPanelStride);
 #pragma unroll
@@ -60,11 +62,12 @@ __device__ __forceinline__ void start_update(State& state, const Fragment (&writ
 // Turns the predictions S K^T, if the rule has any, into the residuals R.
 template <typename Element, bool kDelta>
 __device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, uint32_t values_address, float scale,
-                                                      const auto& coefficients) {
+                                                     const auto& coefficients) {
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile) {
     const Fragment values = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
-    const PerToken::Columns value = coefficients.value.columns(tile), prediction = coefficients.prediction.columns(tile);
+    const PerToken::Columns value = coefficients.value.columns(tile),
+                            prediction = coefficients.prediction.columns(tile);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float2 pair = unpack<Element>(values.quarter[i / 2]);
@@ -101,14 +104,17 @@ __device__ __forceinline__ void scale_state(State& state, const PerToken (&decay
 }
 
 // The largest magnitude of the state once it has decayed, with the floor of largest_magnitude().
-__device__ __forceinline__ float largest_after(const Fragment (&state)[kHeadTiles], const PerToken (&decays)[kHeadPanels]) {
+__device__ __forceinline__ float largest_after(const Fragment (&state)[kHeadTiles],
+                                               const PerToken (&decays)[kHeadPanels]) {
   float largest[2] = {};
 #pragma unroll
   for (int tile = 0; tile < kHeadTiles; ++tile) {
     const PerToken::Columns columns = decays[tile / 4].columns(tile % 4);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const auto magnitudes = [&](int strip) { return __habs2(bit_cast<half2>(state[tile].quarter[2 * side + strip])); };
+      const auto magnitudes = [&](int strip) {
+        return __habs2(bit_cast<half2>(state[tile].quarter[2 * side + strip]));
+      };
       const float2 pair = __half22float2(__hmax2(__hmax2(magnitudes(0), magnitudes(1)), __float2half2_rn(kLeastHalf)));
       largest[0] = fmaxf(largest[0], columns[4 * side] * pair.x);
       largest[1] = fmaxf(largest[1], columns[4 * side + 1] * pair.y);

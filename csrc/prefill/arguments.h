@@ -6,16 +6,16 @@
 namespace pla {
 
 struct PrefillArguments {
-  View<2> q, k;                  // [T, H, 128]
-  View<2> v, out;                // [T, HV, 128]
-  View<3> g;                     // [T, HV, 128], with stride 0 on an axis that the rule lacks
-  View<2> beta;                  // [T, HV]
-  View<1> cu_seqlens;            // [N + 1]
-  View<1> has_initial_state;     // [N]
+  View<2> q, k;               // [T, H, 128]
+  View<2> v, out;             // [T, HV, 128]
+  View<3> g;                  // [T, HV, 128], with stride 0 on an axis that the rule lacks
+  View<2> beta;               // [T, HV]
+  View<1> cu_seqlens;         // [N + 1]
+  View<1> has_initial_state;  // [N]
   Rows initial, final, checkpoint;
   View<2> checkpoint_positions;  // [N, C]
   Gate gate;
-  void* records;                 // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
+  void* records;  // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
   Int tokens, sequences, heads, value_heads, checkpoint_entries;
   Int normalize_qk;
   double scale;

@@ -32,7 +32,8 @@ __device__ __forceinline__ void invert_diagonal_tile(Triangles& triangles, int t
   }
   __syncwarp();
 
-  uint8_t* destination = triangles.bytes + Triangles::tile_offset(tile, tile) + row / 8 * Triangles::kStripBytes + row % 8 * 16;
+  uint8_t* destination =
+      triangles.bytes + Triangles::tile_offset(tile, tile) + row / 8 * Triangles::kStripBytes + row % 8 * 16;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const SplitFragment split = split_tile(x + 8 * side);

@@ -1,7 +1,7 @@
 // Prefill for Hopper: a persistent kernel over chunks of 64 tokens. K = V = 128.
 //
-// Maths, for GDN. Each key is a k' and each scaled query z q', where k' and q' are exact fp16 copies of norm in [1/2, 1);
-// a and z carry the powers of two, the normalisation and the scale. G is the running sum of the log decay within
+// Maths, for GDN. Each key is a k' and each scaled query z q', where k' and q' are exact fp16 copies of norm in [1/2,
+// 1); a and z carry the powers of two, the normalisation and the scale. G is the running sum of the log decay within
 // the chunk, D[i, j] = 2^(G[i] - G[j]), and S is the state [V, K] entering the chunk.
 //
 //   A[i, j] = beta[i] a[i]^2 D[i, j] k'[i] . k'[j]   for j < i        [64, 64]
@@ -50,7 +50,8 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   if (threadIdx.x == 0) {
     shared.init_barriers();
   } else if (threadIdx.x == 32 && params.call.tokens) {
-    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map}) ptx::prefetch_map(*map);
+    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
+      ptx::prefetch_map(*map);
   }
   ptx::fence_async_proxy();
   __syncthreads();
@@ -90,14 +91,16 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
                    .group = static_cast<uint32_t>(call.value_heads / call.heads),
                    .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
                    .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
-  if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads, 1) &&
-                       encode_token_map(params.k_map, call.k, call.tokens, call.heads, 1) &&
-                       encode_token_map(params.v_map, call.v, call.tokens, call.value_heads, Config::kScanGroups) &&
-                       encode_token_map(params.out_map, call.out, call.tokens, call.value_heads, Config::kScanGroups))) {
+  if (call.tokens &&
+      !(encode_token_map(params.q_map, call.q, call.tokens, call.heads, 1) &&
+        encode_token_map(params.k_map, call.k, call.tokens, call.heads, 1) &&
+        encode_token_map(params.v_map, call.v, call.tokens, call.value_heads, Config::kScanGroups) &&
+        encode_token_map(params.out_map, call.out, call.tokens, call.value_heads, Config::kScanGroups))) {
     return "the driver refused a tensor map for q, k, v or out";
   }
   if (Config::kRule == kKda && call.tokens &&
-      !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads, float_bytes(call.g.dtype) * kHeadDim / kRowBytes)) {
+      !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads,
+                        float_bytes(call.g.dtype) * kHeadDim / kRowBytes)) {
     return "the driver refused a tensor map for g";
   }
   void* arguments[] = {&params};
@@ -106,13 +109,15 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
       const auto first = record_kernel<typename Config::Element>;
       const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
       error = allow_shared_bytes(first, sizeof(RecordShared));
-      if (error == cudaSuccess) error = cudaLaunchKernel(first, records, kRecordThreads, arguments, sizeof(RecordShared), stream);
+      if (error == cudaSuccess)
+        error = cudaLaunchKernel(first, records, kRecordThreads, arguments, sizeof(RecordShared), stream);
       if (error != cudaSuccess) return cudaGetErrorString(error);
     }
   }
   // Blocks without an item still help to clear the rows that belong to no sequence.
-  const int blocks = std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
-                                std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
+  const int blocks =
+      std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
+                          std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
   error = cudaLaunchKernel(kernel, blocks, Config::kThreads, arguments, sizeof(Shared<Config>), stream);
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
@@ -124,5 +129,6 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                                                                          cudaStream_t stream) {
   using namespace pla::prefill;
   const bool halves = call->half_heads;
-  return halves ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(*call, stream) : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(*call, stream);
+  return halves ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(*call, stream)
+                : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(*call, stream);
 }

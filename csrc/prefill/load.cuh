@@ -18,9 +18,11 @@ struct Supplier {
   }
 
   // The value buffer that came free is for an earlier chunk.
-  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared, Turn<Config> turn) {
+  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
+                                         Turn<Config> turn) {
     constexpr int kValueLag = Config::kStages - kValueStages;
-    if (schedule.chunk.length && ptx::elect_one()) request_keys_and_queries(params, shared, turn, schedule.chunk.load_box, schedule.key_head);
+    if (schedule.chunk.length && ptx::elect_one())
+      request_keys_and_queries(params, shared, turn, schedule.chunk.load_box, schedule.key_head);
     if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
     gates.publish(params, shared.ring.coefficients(turn));
     shared.loaded[turn.stage()].arrive_as_warp();
@@ -32,7 +34,8 @@ template <typename Config>
 struct Supplier<Config> {
   __device__ __forceinline__ void look_ahead(const Params&, const Schedule<Config>&) {}
 
-  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared, Turn<Config> turn) {
+  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
+                                         Turn<Config> turn) {
     __syncwarp();
     request_values(params, shared, turn);
     if (turn.count > 0) {
@@ -40,7 +43,8 @@ struct Supplier<Config> {
       shared.prepared[previous.stage()].wait(previous.phase());  // it has no more use for the gates
     }
     ptx::Barrier& loaded = shared.loaded[turn.stage()];
-    if (schedule.chunk.length) request_record_inputs(shared.ring.readout(turn), shared.ring.gates, params, schedule.chunk.load_box, loaded);
+    if (schedule.chunk.length)
+      request_record_inputs(shared.ring.readout(turn), shared.ring.gates, params, schedule.chunk.load_box, loaded);
     loaded.arrive_as_warp();
   }
 };
@@ -59,9 +63,11 @@ struct Supplier<Config> {
     }
   }
 
-  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared, Turn<Config> turn) {
+  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
+                                         Turn<Config> turn) {
     if (schedule.chunk.length && ptx::elect_one()) request_record(shared, turn, *record);
-    for (ptx::Barrier* barriers : {shared.prepared, shared.inverted, shared.loaded}) barriers[turn.stage()].arrive_as_warp();
+    for (ptx::Barrier* barriers : {shared.prepared, shared.inverted, shared.loaded})
+      barriers[turn.stage()].arrive_as_warp();
     request_values(params, shared, turn);
   }
 };

@@ -48,7 +48,8 @@ struct Config {
   static constexpr int kLaunchRegisters = kRule == kKda ? 168 : 128;
   static constexpr int kLoadRegisters = kScanGroups == 2 ? 64 : 72;  // and for the invert role beside it
   static constexpr int kPrepareRegisters = kScanGroups == 1 ? 112 : kRule == kGdn ? 96 : 80;
-  static constexpr int kRegistersLeft = kGroups * kLaunchRegisters - kLoadRegisters - kPrepareGroups * kPrepareRegisters;
+  static constexpr int kRegistersLeft =
+      kGroups * kLaunchRegisters - kLoadRegisters - kPrepareGroups * kPrepareRegisters;
   static constexpr int kScanRegisters = std::min(kRegistersLeft / kScanGroups / 8 * 8, 240);
 };
 

@@ -7,8 +7,8 @@
 
 namespace pla::prefill {
 
-__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, int warp,
-                                                     float key_factor, float output_factor) {
+__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, int warp, float key_factor,
+                                                     float output_factor) {
   const uint32_t lane = ptx::opaque(lane_index());
   if (lane % 4 >= 2) return;
   const int token = warp * kTile + tile_row(2 * lane, lane);

@@ -48,7 +48,9 @@ __device__ __forceinline__ float2 activate_gates(DecayingStrip& strip, const Par
     activation.kind = kind;  // a constant, so that the loop has no branch
     const float rate = gates.rate;
     const float2 bias = reinterpret_cast<const float2*>(gates.dt_bias)[panel * 32 + lane];
-    each([&](int t) { return float2{activation.log_decay(g[t].x, rate, bias.x), activation.log_decay(g[t].y, rate, bias.y)}; });
+    each([&](int t) {
+      return float2{activation.log_decay(g[t].x, rate, bias.x), activation.log_decay(g[t].y, rate, bias.y)};
+    });
   };
   if (call.gate.kind == kBounded) activate_as(kBounded);
   else if (call.gate.kind == kSoftplus) activate_as(kSoftplus);
@@ -87,7 +89,8 @@ __device__ __forceinline__ void rescale_and_publish(const RecordParts& record, c
 }
 
 // A token's panel is one line, in shared or in global memory.
-__device__ __forceinline__ void store_update(KeysAndQueries& update, const DecayingStrip& strip, float2 after, int panel, int warp) {
+__device__ __forceinline__ void store_update(KeysAndQueries& update, const DecayingStrip& strip, float2 after,
+                                             int panel, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   uint8_t* const rows = update.panel[panel].k.bytes + warp * sizeof(Strip);
 #pragma unroll
@@ -100,7 +103,8 @@ __device__ __forceinline__ void store_update(KeysAndQueries& update, const Decay
 }
 
 // Writes P and -A, with the zeros above the diagonal.
-__device__ __forceinline__ void publish_products(const StripProducts& products, RecordCoefficients& coefficients, Triangles& triangles, int warp) {
+__device__ __forceinline__ void publish_products(const StripProducts& products, RecordCoefficients& coefficients,
+                                                 Triangles& triangles, int warp) {
   const int tile = warp / 2, row = warp % 2 * kStrip + tile_row(0);
   const float strength = -coefficients.prediction[tile * kTile + row];
 #pragma unroll
@@ -109,8 +113,8 @@ __device__ __forceinline__ void publish_products(const StripProducts& products, 
     const int other = warp ^ d;
     const float* block = products.blocks[d];
     const float2 couplings = {strength * block[0], strength * block[1]};
-    uint8_t* const at = triangles.bytes + Triangles::tile_offset(tile, other / 2) +
-                        warp % 2 * Triangles::kStripBytes + other % 2 * 128 + 4 * lane_index();
+    uint8_t* const at = triangles.bytes + Triangles::tile_offset(tile, other / 2) + warp % 2 * Triangles::kStripBytes +
+                        other % 2 * 128 + 4 * lane_index();
     *reinterpret_cast<uint32_t*>(at + Triangles::kScores) = pack<half>(block[2], block[3]);
     if (d < 2) {
       *reinterpret_cast<float2*>(triangles.diagonal_row(tile, row) + other % 2 * kStrip + tile_column(0)) = couplings;
@@ -143,7 +147,8 @@ __device__ __forceinline__ void make_record(const RecordParts& record, const Par
     strip.store_later(keys, strip.query_rows, around.before);
     store_update(record.update, strip, around.after, panel, warp);
     // From the sum, since a product of 64 approximate exponentials would bias a slow decay.
-    if (warp == 0) reinterpret_cast<float2&>(record.coefficients.channel_decay[panel][2 * lane_index()]) = exp2_of(around.log_total);
+    if (warp == 0)
+      reinterpret_cast<float2&>(record.coefficients.channel_decay[panel][2 * lane_index()]) = exp2_of(around.log_total);
   }
   publish_products(products, record.coefficients, record.triangles, warp);
   ptx::fence_async_proxy();

@@ -67,7 +67,8 @@ __global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_
     }
     __syncwarp();
     if (span.length >= 0) {
-      request_record_inputs(shared.readout, shared.gates, params, box_at(span.token, span.length, head, 0), shared.loaded);
+      request_record_inputs(shared.readout, shared.gates, params, box_at(span.token, span.length, head, 0),
+                            shared.loaded);
     }
     shared.loaded.arrive_as_warp();
   }
@@ -76,7 +77,8 @@ __global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_
   shared.loaded.wait(0);
 
   Record& record = static_cast<Record*>(call.records)[item];
-  make_record<Element>({shared.readout, record.update, shared.triangles, shared.coefficients}, params, shared.gates, shared.pivots, warp);
+  make_record<Element>({shared.readout, record.update, shared.triangles, shared.coefficients}, params, shared.gates,
+                       shared.pivots, warp);
   __syncthreads();
 
   if (warp > kInvertWarps) return;

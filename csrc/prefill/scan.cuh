@@ -16,7 +16,8 @@ __device__ __forceinline__ void store_checkpoints(const State& state, const Pref
     const int entry = first + lane_index();
     bool due = entry < call.checkpoint_entries;
     if (due) {
-      const int2 position = fetch_index(positions, chunk.sequence * positions.stride[0] + entry * positions.stride[1], 0);
+      const int2 position =
+          fetch_index(positions, chunk.sequence * positions.stride[0] + entry * positions.stride[1], 0);
       due = decode_index(position, positions.dtype) == chunk.position;
     }
     for (uint32_t lanes = __ballot_sync(kAllLanes, due); lanes; lanes &= lanes - 1) {
@@ -52,11 +53,13 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     if constexpr (Config::kMakesRecords) {
       auto& ring = shared.ring;
       const RecordParts record = {ring.readout(turn), ring.update(turn), ring.triangles(turn), ring.coefficients(turn)};
-      if (next.length) make_record<typename Config::Element>(record, params, ring.gates, ring.pivots, group * kGroupWarps + warp);
+      if (next.length)
+        make_record<typename Config::Element>(record, params, ring.gates, ring.pivots, group * kGroupWarps + warp);
       shared.prepared[stage].arrive_as_warp();
     }
     if (next.flags & Chunk::kEnd) return;
-    if (next.flags & Chunk::kFirst) load_state(state, call.initial.pool, next.initial_row, next.head, first_channel(next));
+    if (next.flags & Chunk::kFirst)
+      load_state(state, call.initial.pool, next.initial_row, next.head, first_channel(next));
 
     if (next.length) {
       advance(state, shared, turn, group, warp);

@@ -24,7 +24,8 @@ struct State {
 
   // Moves the exponent, and returns the factor that scaled data now need.
   __device__ __forceinline__ float follow(float largest) {
-    const int shift = max(kLeastExponent - exponent, min(min(kTarget - exponent_of(largest), 126), kMostExponent - exponent));
+    const int shift =
+        max(kLeastExponent - exponent, min(min(kTarget - exponent_of(largest), 126), kMostExponent - exponent));
     exponent += shift;
     return power_of_two(shift);
   }
@@ -54,7 +55,8 @@ __device__ __forceinline__ float largest_magnitude(const Fragment (&fragments)[k
 
 // Calls visit(i, address, step) for each pair values[i], values[i + 1], which lie `step` elements apart in the pool.
 template <typename Stored, bool kKeysLast, typename Visitor>
-__device__ __forceinline__ void for_each_pair(const View<4>& pool, int row, int head, int first_channel, Visitor visit) {
+__device__ __forceinline__ void for_each_pair(const View<4>& pool, int row, int head, int first_channel,
+                                              Visitor visit) {
   const int64_t value_stride = kKeysLast ? pool.stride[2] : 1, key_stride = kKeysLast ? 1 : pool.stride[3];
   Stored* corner = static_cast<Stored*>(pool.data) + row * pool.stride[0] + head * pool.stride[1] +
                    (first_channel + tile_row(0)) * value_stride + tile_column(0) * key_stride;
@@ -87,7 +89,8 @@ __device__ __forceinline__ void load_as(State& state, const View<4>& pool, int r
 }
 
 template <typename Stored>
-__device__ __forceinline__ void store_as(const State& state, const View<4>& pool, int row, int head, int first_channel) {
+__device__ __forceinline__ void store_as(const State& state, const View<4>& pool, int row, int head,
+                                         int first_channel) {
   const float unscale = power_of_two(-state.exponent);
   if (pool.stride[3] == 1) {
     for_each_pair<Stored, true>(pool, row, head, first_channel, [&](int i, Stored* address, int64_t) {
@@ -120,7 +123,8 @@ __device__ __forceinline__ void load_state(State& state, const View<4>& pool, in
   for (float& value : state.values) value *= factor;
 }
 
-__device__ __forceinline__ void store_state(const State& state, const View<4>& pool, int row, int head, int first_channel) {
+__device__ __forceinline__ void store_state(const State& state, const View<4>& pool, int row, int head,
+                                            int first_channel) {
   if (pool.dtype == kFloat32) store_as<float>(state, pool, row, head, first_channel);
   else if (pool.dtype == kBFloat16) store_as<nv_bfloat16>(state, pool, row, head, first_channel);
   else store_as<half>(state, pool, row, head, first_channel);

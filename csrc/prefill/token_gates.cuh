@@ -16,7 +16,8 @@ class ChunkGates {
   __device__ __forceinline__ void open(const PrefillArguments& call, int token, int head) {
     g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, token + 2 * lane_index(), head, 0)));
     if constexpr (!kHasBeta) return;
-    beta_address_ = static_cast<const char*>(float_address(call.beta, offset_of(call.beta, token + 2 * lane_index(), head)));
+    beta_address_ =
+        static_cast<const char*>(float_address(call.beta, offset_of(call.beta, token + 2 * lane_index(), head)));
     if (call.gate.kind == kActivated) return;
     a_log_ = fetch_float(call.gate.a_log, offset_of(call.gate.a_log, head));
     dt_bias_ = fetch_float(call.gate.dt_bias, offset_of(call.gate.dt_bias, head, 0));
@@ -29,7 +30,9 @@ class ChunkGates {
     for (int i = 0; i < 2; ++i) {
       if (i < present_) {
         g_[i] = ptx::load_word_or_half(g_address_ + i * params.g_token_bytes, params.call.g.dtype == kFloat32);
-        if constexpr (kHasBeta) beta_[i] = ptx::load_word_or_half(beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype == kFloat32);
+        if constexpr (kHasBeta)
+          beta_[i] =
+              ptx::load_word_or_half(beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype == kFloat32);
       }
     }
     g_address_ += kChunk * params.g_token_bytes;

@@ -31,14 +31,15 @@ inline bool encode_token_map(CUtensorMap& map, const auto& view, int64_t tokens,
   // The stride of an axis of one element is arbitrary, and may be one that TMA refuses.
   const cuuint64_t token_bytes = tokens > 1 ? element_bytes * view.stride[0] : 0;
   const cuuint64_t head_bytes = heads > 1 ? element_bytes * view.stride[1] : 0;
-  const cuuint64_t sizes[] = {kPanel, kChunk, element_bytes * kHeadDim / kRowBytes, static_cast<cuuint64_t>(heads), static_cast<cuuint64_t>(tokens + 1)};
+  const cuuint64_t sizes[] = {kPanel, kChunk, element_bytes * kHeadDim / kRowBytes, static_cast<cuuint64_t>(heads),
+                              static_cast<cuuint64_t>(tokens + 1)};
   const cuuint64_t strides[] = {token_bytes, kRowBytes, head_bytes, token_bytes};
   const cuuint32_t box[] = {kPanel, kChunk, panels, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   void* const origin = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) - kChunk * token_bytes);
   const auto encode = tensor_map_encoder();
   return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, origin, sizes, strides, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 }  // namespace pla::prefill

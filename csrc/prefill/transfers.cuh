@@ -18,8 +18,8 @@ __device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Param
 }
 
 template <typename Config>
-__device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared, Turn<Config> turn,
-                                                         int4 value_box, int key_head) {
+__device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared,
+                                                         Turn<Config> turn, int4 value_box, int key_head) {
   request_tiles(shared.ring.readout(turn), params, value_box, key_head, shared.loaded[turn.stage()]);
   // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
   ptx::tma_prefetch_l2(params.v_map, value_box);
@@ -64,13 +64,15 @@ __device__ __forceinline__ void request_record_inputs(KeysAndQueries& tiles, Cha
   uint32_t beta[kChunk / 32] = {};
 #pragma unroll
   for (int i = 0; i < kChunk / 32; ++i) {
-    if (32 * i + lane < tokens) beta[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, head));
+    if (32 * i + lane < tokens)
+      beta[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, head));
   }
   if (const Gate& gate = call.gate; gate.kind != kActivated) {
     const uint32_t a_log = fetch_float(gate.a_log, offset_of(gate.a_log, head));
     uint32_t dt_bias[kHeadDim / 32];
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i) dt_bias[i] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, 32 * i + lane));
+    for (int i = 0; i < kHeadDim / 32; ++i)
+      dt_bias[i] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, 32 * i + lane));
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) gates.dt_bias[32 * i + lane] = decode_float(dt_bias[i], gate.dt_bias.dtype);
     if (lane == 0) gates.rate = fast_exp(decode_float(a_log, gate.a_log.dtype));

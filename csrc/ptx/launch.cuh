@@ -38,4 +38,13 @@ __device__ __forceinline__ void send(uint32_t rank, float& slot, float value, Ba
       : "memory");
 }
 
+__device__ __forceinline__ void send(uint32_t rank, float2& slot, float2 value, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %4; mapa.shared::cluster.u32 barrier, %3, %4;"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%1, %2}, [barrier]; }"
+      :
+      : "r"(shared_address(&slot)), "f"(value.x), "f"(value.y), "r"(shared_address(&barrier)), "r"(rank)
+      : "memory");
+}
+
 }  // namespace pla::ptx

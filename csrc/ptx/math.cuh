@@ -4,11 +4,11 @@
 namespace pla::ptx {
 
 // One instruction each, within 2 ulp. They take and give numbers below 2^-126 as zero.
-#define PLA_APPROXIMATE(NAME, INSTRUCTION)                       \
-  __device__ __forceinline__ float NAME(float x) {               \
-    float y;                                                     \
+#define PLA_APPROXIMATE(NAME, INSTRUCTION)                         \
+  __device__ __forceinline__ float NAME(float x) {                 \
+    float y;                                                       \
     asm(INSTRUCTION ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
-    return y;                                                    \
+    return y;                                                      \
   }
 PLA_APPROXIMATE(exp2, "ex2")
 PLA_APPROXIMATE(rsqrt, "rsqrt")

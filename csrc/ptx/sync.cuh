@@ -32,11 +32,10 @@ struct Barrier {
 
   __device__ __forceinline__ bool try_wait(uint32_t phase) {
     uint32_t done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(shared_address(this)), "r"(phase)
-        : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(phase)
+                 : "memory");
     return done;
   }
 
@@ -49,7 +48,8 @@ struct Barrier {
       if (static_cast<uint32_t>(clock()) - start > kPatience) __trap();
     }
 #else
-    while (!try_wait(phase)) {}
+    while (!try_wait(phase)) {
+    }
 #endif
   }
 };

@@ -9,7 +9,8 @@ namespace pla::ptx {
 
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int4 at, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4, %5}], [%6];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4, %5}], "
+      "[%6];"
       :
       : "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier))
       : "memory");
@@ -40,7 +41,9 @@ __device__ __forceinline__ void tma_store(void* to, const void* from, int bytes)
 __device__ __forceinline__ void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores have read their shared memory.
-__device__ __forceinline__ void tma_wait_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+__device__ __forceinline__ void tma_wait_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 __device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];"
@@ -48,6 +51,8 @@ __device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, int4 at)
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 }  // namespace pla::ptx

@@ -19,10 +19,10 @@ struct Fragment {
 template <bool kTranspose = false>
 __device__ __forceinline__ Fragment load_fragment(uint32_t row_address) {
   Fragment f;
-#define PLA_LDMATRIX(TRANS)                                                                 \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+#define PLA_LDMATRIX(TRANS)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0, %1, %2, %3}, [%4];"      \
                : "=r"(f.quarter[0]), "=r"(f.quarter[1]), "=r"(f.quarter[2]), "=r"(f.quarter[3]) \
-               : "r"(row_address)                                                           \
+               : "r"(row_address)                                                               \
                : "memory")
   if constexpr (kTranspose) PLA_LDMATRIX(".trans");
   else PLA_LDMATRIX("");
@@ -32,9 +32,9 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t row_address) {
 
 template <bool kTranspose = false>
 __device__ __forceinline__ void store_fragment(uint32_t row_address, const Fragment& f) {
-#define PLA_STMATRIX(TRANS)                                                                                  \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%0], {%1, %2, %3, %4};"                   \
-               :                                                                                             \
+#define PLA_STMATRIX(TRANS)                                                                                   \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%0], {%1, %2, %3, %4};"                    \
+               :                                                                                              \
                : "r"(row_address), "r"(f.quarter[0]), "r"(f.quarter[1]), "r"(f.quarter[2]), "r"(f.quarter[3]) \
                : "memory")
   if constexpr (kTranspose) PLA_STMATRIX(".trans");
@@ -45,10 +45,11 @@ __device__ __forceinline__ void store_fragment(uint32_t row_address, const Fragm
 // d[16 x 8] += a[16 x 16] b^T, where b_left and b_right are the two quarters of b[8 x 16].
 template <typename Element>
 __device__ __forceinline__ void mma(float* d, const Fragment& a, uint32_t b_left, uint32_t b_right) {
-#define PLA_MMA(TYPE)                                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                  \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                \
+#define PLA_MMA(TYPE)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
       : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "r"(b_left), "r"(b_right))
   if constexpr (std::is_same_v<Element, half>) PLA_MMA("f16");
   else PLA_MMA("bf16");

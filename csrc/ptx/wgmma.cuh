@@ -45,19 +45,21 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[kCount]) {
   for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(fragments[i / 4].quarter[i % 4])::"memory");
 }
 
-#define PLA_D8(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define PLA_D8(i)                                                                                             \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
 #define PLA_D16 PLA_D8(0), PLA_D8(8)
 #define PLA_D32 PLA_D16, PLA_D8(16), PLA_D8(24)
 #define PLA_D64 PLA_D32, PLA_D8(32), PLA_D8(40), PLA_D8(48), PLA_D8(56)
 #define PLA_R16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define PLA_R32 PLA_R16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PLA_R64                                                                              \
-  PLA_R32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-          ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PLA_WGMMA(N, OPERANDS, ...)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 " OPERANDS                 \
-               : __VA_ARGS__                                                                      \
+#define PLA_R64                                                                          \
+  PLA_R32                                                                                \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PLA_WGMMA(N, OPERANDS, ...)                                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 " OPERANDS                           \
+               : __VA_ARGS__                                                                                \
                : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b.bits()), \
                  "n"(int{kAccumulate}), "n"(int{kTransposeB}))
 

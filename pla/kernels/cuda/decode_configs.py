@@ -25,6 +25,7 @@ class DecodeConfig(NamedTuple):
     depth: int  # tiles that each warpgroup takes in turn
     streaming: bool = False  # the state is first in line to leave L2
     serial_heads: bool = False  # a layer step's block takes a group's heads in turn, instead of joining a cluster
+    split_keys: bool = False  # four blocks take a quarter of a v-last head's keys each, instead of its rows
 
     @property
     def blocks_per_head(self) -> int:
@@ -44,7 +45,10 @@ def candidates(shape: DecodeShape) -> tuple[DecodeConfig, ...]:
         for streaming in (False, True)
         for serial_heads in (False, True)[: min(shape.group, 2)]
     )
-    return tuple(config for config in configs if config.blocks_per_head == 1 or _may_split_heads(shape, config))
+    fitting = tuple(config for config in configs if config.blocks_per_head == 1 or _may_split_heads(shape, config))
+    if shape.keys_last or shape.layer or shape.ring:
+        return fitting
+    return (*fitting, *(DecodeConfig(1, 1, streaming, split_keys=True) for streaming in (False, True)))
 
 
 def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:

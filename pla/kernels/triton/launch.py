@@ -47,6 +47,8 @@ def choose_tiling(rule: Rule, key_dim: int, value_dim: int, dtype: torch.dtype) 
         chunk, value_block, stages = (32, 64, 3) if roomy else (16 if wide else 32, 32, 2)
     else:
         chunk, value_block, stages = 32 if wide or fp32 else 64, 32, 2 if wide and fp32 else 3
+    if rule == "kda" and wide:
+        chunk = 16  # with 32, the scan spills heavily, and as Triton 3.6 compiles it for Hopper its output is wrong
     return Tiling(chunk, key_block, min(next_power_of_two(value_dim), value_block), stages, 4, 4)
 
 
