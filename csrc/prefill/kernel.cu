@@ -91,16 +91,13 @@ const char* launch(const PrefillArguments& call, cudaStream_t stream) {
                    .group = static_cast<uint32_t>(call.value_heads / call.heads),
                    .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
                    .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
-  if (call.tokens &&
-      !(encode_token_map(params.q_map, call.q, call.tokens, call.heads, 1) &&
-        encode_token_map(params.k_map, call.k, call.tokens, call.heads, 1) &&
-        encode_token_map(params.v_map, call.v, call.tokens, call.value_heads, Config::kScanGroups) &&
-        encode_token_map(params.out_map, call.out, call.tokens, call.value_heads, Config::kScanGroups))) {
+  if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads) &&
+                       encode_token_map(params.k_map, call.k, call.tokens, call.heads) &&
+                       encode_token_map(params.v_map, call.v, call.tokens, call.value_heads) &&
+                       encode_token_map(params.out_map, call.out, call.tokens, call.value_heads))) {
     return "the driver refused a tensor map for q, k, v or out";
   }
-  if (Config::kRule == kKda && call.tokens &&
-      !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads,
-                        float_bytes(call.g.dtype) * kHeadDim / kRowBytes)) {
+  if (Config::kRule == kKda && call.tokens && !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads)) {
     return "the driver refused a tensor map for g";
   }
   void* arguments[] = {&params};

@@ -59,7 +59,7 @@ struct Supplier<Config> {
     record = find_record(params.call, chunk.sequence, schedule.token, chunk.head);
     if (chunk.length && ptx::elect_one()) {
       ptx::prefetch_l2(record, offsetof(Record, coefficients) + sizeof(RecordCoefficients));
-      ptx::tma_prefetch_l2(params.v_map, chunk.load_box);
+      prefetch_values<Config>(params, chunk.load_box);
     }
   }
 

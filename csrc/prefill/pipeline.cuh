@@ -6,7 +6,7 @@
 #include "common/gates.cuh"
 #include "prefill/arguments.h"
 #include "prefill/pivots.cuh"
-#include "ptx/tma.cuh"
+#include "prefill/token_map.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace pla::prefill {
@@ -63,7 +63,7 @@ struct alignas(16) Chunk {
   int first_panel;  // of this block's value channels
   int sequence, head;
   int initial_row, final_row;
-  int4 load_box, store_box;  // of the values and of the output
+  Box load_box, store_box;  // of the values and of the output
 };
 
 // The place of a block's n-th chunk in the rings.

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/scalars.cuh"
-#include "prefill/token_map.cuh"
+#include "prefill/pipeline.cuh"
 
 namespace pla::prefill {
 

@@ -6,23 +6,29 @@
 namespace pla::prefill {
 
 // K and Q for the same tokens as a box of values.
-__device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Params& params, int4 value_box, int key_head,
+__device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Params& params, Box value_box, int key_head,
                                               ptx::Barrier& loaded) {
   loaded.expect_bytes(sizeof(tiles));
+  const Box box = {value_box.row, 0, key_head, value_box.end};
 #pragma unroll
   for (int panel = 0; panel < kHeadPanels; ++panel) {
-    const int4 box = {value_box.x, panel, key_head, value_box.w};
-    ptx::tma_load(&tiles.panel[panel].k, params.k_map, box, loaded);
-    ptx::tma_load(&tiles.panel[panel].q, params.q_map, box, loaded);
+    ptx::tma_load(&tiles.panel[panel].k, params.k_map, box.panel(panel), loaded);
+    ptx::tma_load(&tiles.panel[panel].q, params.q_map, box.panel(panel), loaded);
   }
 }
 
 template <typename Config>
+__device__ __forceinline__ void prefetch_values(const Params& params, Box box) {
+#pragma unroll
+  for (int panel = 0; panel < Config::kScanGroups; ++panel) ptx::tma_prefetch_l2(params.v_map, box.panel(panel));
+}
+
+template <typename Config>
 __device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared,
-                                                         Turn<Config> turn, int4 value_box, int key_head) {
+                                                         Turn<Config> turn, Box value_box, int key_head) {
   request_tiles(shared.ring.readout(turn), params, value_box, key_head, shared.loaded[turn.stage()]);
   // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
-  ptx::tma_prefetch_l2(params.v_map, value_box);
+  prefetch_values<Config>(params, value_box);
 }
 
 template <typename Config>
@@ -30,10 +36,13 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
   const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
   if (chunk.length && ptx::elect_one()) {
-    const int4 box = chunk.load_box;
+    const Box box = chunk.load_box;
     ptx::tma_wait_store_reads();
     loaded.expect_bytes(sizeof(shared.values[0]));
-    ptx::tma_load(shared.values[turn.value_stage()], params.v_map, box, loaded);
+#pragma unroll
+    for (int panel = 0; panel < Config::kScanGroups; ++panel) {
+      ptx::tma_load(&shared.values[turn.value_stage()][panel], params.v_map, box.panel(panel), loaded);
+    }
   }
   loaded.arrive_as_warp();
 }
@@ -43,7 +52,10 @@ __device__ __forceinline__ void store_output(const Params& params, Shared<Config
   const Chunk chunk = shared.chunk[turn.stage()];
   shared.scanned[turn.stage()].wait(turn.phase());
   if (chunk.length && ptx::elect_one()) {
-    ptx::tma_store(params.out_map, chunk.store_box, shared.values[turn.value_stage()]);
+#pragma unroll
+    for (int panel = 0; panel < Config::kScanGroups; ++panel) {
+      ptx::tma_store(params.out_map, chunk.store_box.panel(panel), &shared.values[turn.value_stage()][panel]);
+    }
     ptx::tma_commit_stores();
   }
   __syncwarp();
@@ -51,13 +63,15 @@ __device__ __forceinline__ void store_output(const Params& params, Shared<Config
 
 // Called by a whole warp, which then arrives on `loaded`.
 __device__ __forceinline__ void request_record_inputs(KeysAndQueries& tiles, ChannelGates& gates, const Params& params,
-                                                      int4 box, ptx::Barrier& loaded) {
+                                                      Box box, ptx::Barrier& loaded) {
   const PrefillArguments& call = params.call;
-  const int lane = lane_index(), tokens = kChunk - box.x, first_token = box.w - tokens, head = box.z;
+  const int lane = lane_index(), tokens = box.length(), first_token = box.end - tokens, head = box.head;
   if (ptx::elect_one()) {
     request_tiles(tiles, params, box, head / params.group, loaded);
-    loaded.expect_bytes(kChunk * kHeadDim * float_bytes(call.g.dtype));
-    ptx::tma_load(gates.g, params.g_map, box, loaded);
+    const int panels = kHeadDim * float_bytes(call.g.dtype) / kRowBytes;
+    loaded.expect_bytes(panels * sizeof(Panel));
+#pragma unroll 1
+    for (int panel = 0; panel < panels; ++panel) ptx::tma_load(&gates.g[panel], params.g_map, box.panel(panel), loaded);
     gates.tokens = tokens;
   }
 

@@ -1,4 +1,4 @@
-// Bulk copies between global and shared memory. Maps have five axes, and a box starts at 0 in the innermost.
+// Bulk copies between global and shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -7,21 +7,34 @@
 
 namespace pla::ptx {
 
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int4 at, Barrier& barrier) {
+// Where a box starts in a tensor map of five axes, the innermost first.
+struct Corner {
+  int at[5];
+};
+
+#define PLA_CORNER "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
+
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner corner, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4, %5}], "
-      "[%6];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
+      "[%7];"
       :
-      : "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier))
+      : "r"(shared_address(to)), "l"(&map), PLA_CORNER, "r"(shared_address(&barrier))
       : "memory");
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, int4 at, const void* from) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {0, %1, %2, %3, %4}], [%5];"
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner, const void* from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                :
-               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(from))
+               : "l"(&map), PLA_CORNER, "r"(shared_address(from))
                : "memory");
 }
+
+__device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, Corner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), PLA_CORNER);
+}
+
+#undef PLA_CORNER
 
 // These two move contiguous bytes, in multiples of 16.
 __device__ __forceinline__ void tma_load(void* to, const void* from, int bytes, Barrier& barrier) {
@@ -43,12 +56,6 @@ __device__ __forceinline__ void tma_commit_stores() { asm volatile("cp.async.bul
 // Waits until this thread's committed stores have read their shared memory.
 __device__ __forceinline__ void tma_wait_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-__device__ __forceinline__ void tma_prefetch_l2(const CUtensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];"
-               :
-               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
