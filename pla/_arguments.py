@@ -1,7 +1,7 @@
 """An operator's arguments as one flat dict, in which a bundle's fields have names such as `gate.A_log`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import is_dataclass
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -11,14 +11,22 @@ from torch import Tensor
 Flat = dict[str, Any]
 
 # The arguments that an operator may write, by the names that all operators give them.
-WRITABLE = (
-    "out", "state", "final_state", "checkpoints.pool", "conv.state",
+_WRITABLE = (
+    "out", "state", "final_state", "checkpoints.pool", "snapshots", "conv.state", "conv_state",
+    "split_conv.state_q", "split_conv.state_k", "split_conv.state_v",
     "ring.keys", "ring.updates", "ring.decays", "ring.fill",
 )  # fmt: skip
+RECORD_BUFFERS = ("records.keys", "records.values", "records.decays", "records.betas")
+WINDOW_BUFFERS = ("conv_windows", "split_conv.windows_q", "split_conv.windows_k", "split_conv.windows_v")
+
+
+def is_writable(name: str, names: Container[str]) -> bool:
+    """`names` are all of the operator's. Verify, which has a `window`, writes the buffers that commit only reads."""
+    return name in _WRITABLE or ("window" in names and name in RECORD_BUFFERS + WINDOW_BUFFERS)
 
 
 def is_written(name: str, flat: Flat) -> bool:
-    return name in WRITABLE and (name != "state" or flat.get("final_state") is None)
+    return is_writable(name, flat) and (name != "state" or flat.get("final_state") is None)
 
 
 def same_view(a: Tensor, b: Tensor) -> bool:

@@ -1,17 +1,19 @@
 """The argument bundles that `pla.kernels` and `pla.reference` both export."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from pla._checks import FLOAT_DTYPES, check_tensor
+from pla._checks import FLOAT_DTYPES, check_count, check_tensor
 
 CHECKPOINT_INTERVAL = 64
 NORM_EPSILON = 1e-6
 CONV_WIDTH = 4
 MAX_RING_CAPACITY = 16
+MAX_WINDOW = 16
+MAX_RECORDS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,16 +98,69 @@ class UpdateRing:
     def for_pool(cls, state: Tensor, rule: Literal["gdn", "kda", "lightning"], capacity: int = 7) -> "UpdateRing":
         """An empty ring, with which the pool is written once in `capacity + 1` steps."""
         check_tensor("state", state, ("slots", "HV", "V", "K"), FLOAT_DTYPES, None)
-        if rule not in ("gdn", "kda", "lightning"):
-            raise ValueError(f"rule: expected 'gdn', 'kda' or 'lightning', got {rule!r}")
-        if isinstance(capacity, bool) or not isinstance(capacity, int):
-            raise TypeError(f"capacity: expected an int, got {type(capacity).__name__}")
-        if not 1 <= capacity <= MAX_RING_CAPACITY:
-            raise ValueError(f"capacity: expected 1 to {MAX_RING_CAPACITY}, got {capacity}")
-        slots, heads, value_dim, key_dim = state.shape
-        dtype = torch.promote_types(state.dtype, torch.float32)
-        keys, updates, decays = (
-            state.new_zeros((slots, heads, capacity, width), dtype=dtype)
-            for width in (key_dim, value_dim, key_dim if rule == "kda" else 1)
-        )
-        return cls(keys, updates, decays, state.new_zeros((slots, heads), dtype=torch.int32))
+        check_count("capacity", capacity, MAX_RING_CAPACITY)
+        return cls(*_empty_updates(state, rule, capacity), state.new_zeros(state.shape[:2], dtype=torch.int32))
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """What verify keeps of each token, so that the accepted ones can be replayed. Entry t is token t of the window.
+
+    Without `betas` an entry is an update, as in an `UpdateRing`: the key as it was used, u, and the decay's factor.
+
+        S = S * decays[t] + outer(values[t], keys[t])
+
+    With `betas` it is the token's input, and replay redoes the delta rule: k before its norm, v, the activated log
+    decay and the activated beta. `normalize_keys` then says whether to normalise k, like verify's `normalize_qk`.
+
+    `keys` is `[rows, HV, L, K]`, `values` is `[rows, HV, L, V]`, `decays` is `[rows, HV, L, K]` for KDA and
+    `[rows, HV, L, 1]` otherwise, and `betas` is `[rows, HV, L]`. Each has any float type. Request n has row `rows[n]`,
+    which defaults to its slot.
+    """
+
+    keys: Tensor
+    values: Tensor
+    decays: Tensor
+    betas: Tensor | None = None
+    rows: Tensor | None = None
+    normalize_keys: bool = False
+
+    @classmethod
+    def for_pool(cls, state: Tensor, rule: Literal["gdn", "kda", "lightning"], window: int) -> "Records":
+        """Updates in fp32, which lose nothing, for each slot. If `state` has a layer axis, so do they."""
+        layers = ("layers",) if isinstance(state, Tensor) and state.ndim == 5 else ()
+        check_tensor("state", state, (*layers, "slots", "HV", "V", "K"), FLOAT_DTYPES, None)
+        check_count("window", window, MAX_RECORDS)
+        return cls(*_empty_updates(state, rule, window))
+
+    def layer(self, index: int) -> "Records":
+        """A view of one layer, for verify, of records that have a layer axis."""
+        betas = None if self.betas is None else self.betas[index]
+        return replace(self, keys=self.keys[index], values=self.values[index], decays=self.decays[index], betas=betas)
+
+
+@dataclass(frozen=True, eq=False)
+class SplitConv:
+    """Verify's `conv` and `conv_windows`, for a layer that keeps q, k and v in tensors of their own. It has no bias."""
+
+    weight_q: Tensor
+    weight_k: Tensor
+    weight_v: Tensor
+    state_q: Tensor
+    state_k: Tensor
+    state_v: Tensor
+    windows_q: Tensor
+    windows_k: Tensor
+    windows_v: Tensor
+
+
+def _empty_updates(state: Tensor, rule: str, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+    if rule not in ("gdn", "kda", "lightning"):
+        raise ValueError(f"rule: expected 'gdn', 'kda' or 'lightning', got {rule!r}")
+    *leading, value_dim, key_dim = state.shape
+    dtype = torch.promote_types(state.dtype, torch.float32)
+    keys, updates, decays = (
+        state.new_zeros((*leading, capacity, width), dtype=dtype)
+        for width in (key_dim, value_dim, key_dim if rule == "kda" else 1)
+    )
+    return keys, updates, decays

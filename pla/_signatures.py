@@ -6,17 +6,21 @@ Each function here only checks its arguments. The operator of the same name runs
 from torch import Tensor
 
 from pla._contract import (
+    CommitCall,
     ConvCall,
     DecodeCall,
     FlushCall,
     PrefillCall,
+    VerifyCall,
+    check_commit,
     check_conv_prefill,
     check_decode,
     check_flush,
     check_layer_step,
     check_prefill,
+    check_verify,
 )
-from pla._options import Checkpoints, Conv, Gate, GatedNorm, UpdateRing
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, Records, SplitConv, UpdateRing
 
 
 def gdn_prefill(
@@ -290,5 +294,167 @@ def causal_conv_prefill(
     return check_conv_prefill(
         x, conv,
         cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state, out=out,
+        slot_zero_is_padding=slot_zero_is_padding,
+    )  # fmt: skip
+
+
+def gdn_verify(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    window: int,
+    cu_seqlens: Tensor | None = None,
+    slots: Tensor | None = None,
+    parents: Tensor | None = None,
+    accepted: Tensor | None = None,
+    path: Tensor | None = None,
+    snapshots: Tensor | None = None,
+    records: Records | None = None,
+    scratch_rows: Tensor | None = None,
+    update_state: bool = False,
+    conv: Conv | None = None,
+    conv_windows: Tensor | None = None,
+    split_conv: SplitConv | None = None,
+    norm: GatedNorm | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    pdl: bool | None = None,
+) -> VerifyCall:
+    """Gated DeltaNet over each request's draft tokens. Returns the output `[T, HV, V]`.
+
+    It keeps at most one of three things: a state for each token in the rows of a slot table, the same in `snapshots`,
+    or `records`. The other arguments are those of `gdn_prefill` and `gdn_layer_step`.
+
+    Args:
+        window: the most tokens of a request, 1 to 16. Without `cu_seqlens`, every request has as many.
+        slots: `[N]`, or a slot table `[N, S]`: the state after token t goes to row `slots[n, t]`.
+        parents: `[N, >= window]`, for a tree: the earlier token that token t continues from.
+        accepted: `[N]` counts of the last step. With a slot table, the start is row `slots[n, accepted[n] - 1]`.
+            With `records`, those are committed first, as `commit_drafts` would.
+        path: `[N, P]`, the accepted entries of `records` if the last step was a tree.
+        snapshots: `[rows, >= window, HV, V, K]`, for the state after each token.
+        records: for what `commit_drafts` replays.
+        scratch_rows: `[N]` rows of `snapshots` and `conv_windows` (default n).
+        update_state: writes the state after the last token to the starting row.
+        conv: q, k and v come before this convolution, which has their channels in that order.
+        conv_windows: `[rows, >= window, C, 3]`, for the convolution's state after each token.
+        split_conv: takes the place of both, if q, k and v have tensors of their own.
+    """
+    return check_verify(
+        "gdn", q, k, v, g, beta, state,
+        window=window, cu_seqlens=cu_seqlens, slots=slots, parents=parents, accepted=accepted, path=path,
+        snapshots=snapshots, records=records, scratch_rows=scratch_rows, update_state=update_state,
+        conv=conv, conv_windows=conv_windows, split_conv=split_conv, norm=norm, gate=gate, normalize_qk=normalize_qk,
+        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, pdl=pdl,
+    )  # fmt: skip
+
+
+def kda_verify(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    *,
+    window: int,
+    cu_seqlens: Tensor | None = None,
+    slots: Tensor | None = None,
+    parents: Tensor | None = None,
+    accepted: Tensor | None = None,
+    path: Tensor | None = None,
+    snapshots: Tensor | None = None,
+    records: Records | None = None,
+    scratch_rows: Tensor | None = None,
+    update_state: bool = False,
+    conv: Conv | None = None,
+    conv_windows: Tensor | None = None,
+    split_conv: SplitConv | None = None,
+    norm: GatedNorm | None = None,
+    gate: Gate | None = None,
+    normalize_qk: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    pdl: bool | None = None,
+) -> VerifyCall:
+    """As `gdn_verify`, with a decay for each key channel: `g` is `[T, HV, K]`."""
+    return check_verify(
+        "kda", q, k, v, g, beta, state,
+        window=window, cu_seqlens=cu_seqlens, slots=slots, parents=parents, accepted=accepted, path=path,
+        snapshots=snapshots, records=records, scratch_rows=scratch_rows, update_state=update_state,
+        conv=conv, conv_windows=conv_windows, split_conv=split_conv, norm=norm, gate=gate, normalize_qk=normalize_qk,
+        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, pdl=pdl,
+    )  # fmt: skip
+
+
+def lightning_verify(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    state: Tensor,
+    *,
+    window: int,
+    cu_seqlens: Tensor | None = None,
+    slots: Tensor | None = None,
+    parents: Tensor | None = None,
+    accepted: Tensor | None = None,
+    path: Tensor | None = None,
+    snapshots: Tensor | None = None,
+    records: Records | None = None,
+    scratch_rows: Tensor | None = None,
+    update_state: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+    pdl: bool | None = None,
+) -> VerifyCall:
+    """As `gdn_verify`, with a constant decay `g` of `[HV]` and no delta correction."""
+    return check_verify(
+        "lightning", q, k, v, g, None, state,
+        window=window, cu_seqlens=cu_seqlens, slots=slots, parents=parents, accepted=accepted, path=path,
+        snapshots=snapshots, records=records, scratch_rows=scratch_rows, update_state=update_state,
+        scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding, pdl=pdl,
+    )  # fmt: skip
+
+
+def commit_drafts(
+    state: Tensor | None,
+    records: Records | None,
+    accepted: Tensor,
+    *,
+    slots: Tensor | None = None,
+    path: Tensor | None = None,
+    track_steps: Tensor | None = None,
+    track_slots: Tensor | None = None,
+    conv_state: Tensor | None = None,
+    conv_windows: Tensor | None = None,
+    scratch_rows: Tensor | None = None,
+    window_steps: Tensor | None = None,
+    slot_zero_is_padding: bool = False,
+) -> CommitCall:
+    """Replays each request's first `accepted[n]` records onto `state`, and restores the last one's conv window.
+
+    The pools, records and windows may all have a leading layer axis. `state` and `records` may both be None.
+
+    Args:
+        path: `[N, P]`, for a tree: the entries to replay are `path[n, :accepted[n]]`.
+        track_steps, track_slots: `[N]`: the states after this accepted entry also go to this slot.
+        conv_state, conv_windows: `[slots, C, 3]` and `[rows, steps, C, 3]`.
+        scratch_rows: `[N]` rows of `conv_windows` (default n).
+        window_steps: `[N]` windows to restore instead. Then this copy and the tracked one ignore `accepted`.
+    """
+    return check_commit(
+        state, records, accepted,
+        slots=slots, path=path, track_steps=track_steps, track_slots=track_slots, conv_state=conv_state,
+        conv_windows=conv_windows, scratch_rows=scratch_rows, window_steps=window_steps,
         slot_zero_is_padding=slot_zero_is_padding,
     )  # fmt: skip

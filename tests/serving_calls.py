@@ -16,7 +16,10 @@ def parameters(operator):
 
 
 def serving_call(operator, slots=(7, -1, 2), *, lengths=(70, 3, 5), dim=16, dtype=torch.float32, device="cpu", seed=0):
-    """With `len(slots)` sequences. The first of a prefill saves a checkpoint in row 9 of the state pool."""
+    """With `len(slots)` sequences. The first of a prefill saves a checkpoint in row 9 of the state pool.
+
+    A verify is folded, over trees of three tokens. It and a commit accept entries 0 and 2.
+    """
     generator = torch.Generator().manual_seed(seed)
 
     def randn(*shape, dtype=dtype):
@@ -27,7 +30,9 @@ def serving_call(operator, slots=(7, -1, 2), *, lengths=(70, 3, 5), dim=16, dtyp
 
     rule, sequences = operator.split("_")[0], len(slots)
     lengths = (*lengths, *[1] * sequences)[:sequences]
-    tokens = sum(lengths) if "prefill" in operator else sequences
+    if "verify" in operator:
+        lengths = (3,) * sequences
+    tokens = sum(lengths) if operator.endswith(("prefill", "verify")) else sequences
     heads, value_heads, channels = 1, 2, 4 * dim
     decay = (value_heads, dim) if rule == "kda" else (value_heads,)
     everything = {
@@ -62,6 +67,23 @@ def serving_call(operator, slots=(7, -1, 2), *, lengths=(70, 3, 5), dim=16, dtyp
         "ring.fill": integers([[1, 3]] * ROWS),
         "slot_zero_is_padding": False,
     }
+    everything |= {
+        "window": 3,
+        "update_state": False,
+        "parents": integers([[-1, 0, 0]] * sequences),
+        "accepted": integers([2] * sequences),
+        "path": integers([[0, 2]] * sequences),
+        "scratch_rows": integers(slots),
+        "conv_state": everything["conv.state"],
+        "conv_windows": randn(ROWS, 3, channels, 3),
+        "records.keys": randn(ROWS, value_heads, 3, dim),
+        "records.values": randn(ROWS, value_heads, 3, dim),
+        "records.decays": everything["ring.decays"] if rule == "lightning" else everything["ring.decays"].log(),
+        "records.betas": None if rule == "lightning" else randn(ROWS, value_heads, 3, dtype=torch.float32).sigmoid(),
+        "records.normalize_keys": rule != "lightning",
+    }
+    if rule == "lightning" and "verify" in operator:
+        del everything["scratch_rows"]
     everything["checkpoints.pool"] = everything["state"]
     return {name: everything.get(name) for name in parameters(operator).types}
 

@@ -193,7 +193,7 @@ def test_the_output_may_be_a_slice_of_a_wider_buffer(operator):
     assert not buffer[..., ::2].any()
 
 
-KERNEL_OPERATORS = [name for name in pla.kernels.__all__ if name.endswith(("_prefill", "_decode"))]
+KERNEL_OPERATORS = [name for name in pla.kernels.__all__ if name.endswith(("_prefill", "_decode", "_verify"))]
 
 
 @pytest.mark.parametrize("name", KERNEL_OPERATORS)

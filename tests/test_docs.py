@@ -40,3 +40,11 @@ def test_the_examples_of_decode_and_compile_run():
                 exec(example, names)
                 assert names["out"].isfinite().all()
     assert names["pages"].any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
+
+
+def test_the_example_of_speculative_decoding_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speculative.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    for pool in names["pools"]:
+        assert pool.flatten(1).any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())

@@ -37,9 +37,9 @@ def test_a_saved_call_has_only_the_rows_in_use_and_replays(directory, operator, 
     dump, saved = saved_call(directory)
     assert (dump.operator, dump.failure) == (operator, None)
     replayed = invoke(operator, saved, module)
-    rows = [2, 7, 9] if operator == "gdn_prefill" else [2, 7]
-    pools = [name for name in flat if name.endswith(("state", "pool")) or name.startswith("ring")]
-    pools = [name for name in pools if name != "has_initial_state" and flat[name] is not None]
+    rows = [2, 7, 9] if "checkpoints.pool" in flat else [2, 7]
+    pools = [name for name in flat if name.endswith(("state", "pool", "windows")) or name.startswith(("ring", "rec"))]
+    pools = [name for name in pools if name != "has_initial_state" and torch.is_tensor(flat[name])]
     assert_same_tensors(
         {name: saved[name] for name in pools} | {"out": replayed},
         {name: flat[name][rows] for name in pools} | {"out": out},
@@ -67,6 +67,18 @@ def test_renumbering_keeps_the_meaning_of_slots(directory, slots, changes, state
     assert torch.equal(invoke("gdn_decode", saved), out)
     assert torch.equal(saved["state"], flat["state"][state_rows])
     assert final_rows is None or torch.equal(saved["final_state"], flat["final_state"][final_rows])
+
+
+def test_a_commit_of_several_layers_keeps_its_tracked_slots_and_default_rows(directory):
+    flat = serving_call("commit_drafts") | {"scratch_rows": None}
+    flat |= {name: torch.stack([x, 2 * x]) for name, x in flat.items() if torch.is_tensor(x) and x.is_floating_point()}
+    flat |= {"track_steps": torch.tensor([0, 0, -1]), "track_slots": torch.tensor([10, -1, -1])}
+    invoke("commit_drafts", flat)
+    _, saved = saved_call(directory)
+    invoke("commit_drafts", saved)
+    assert saved["conv_windows"].shape[:2] == (2, 3)
+    for name in ("state", "conv_state"):
+        assert torch.equal(saved[name], flat[name][:, [2, 7, 10]])
 
 
 def test_layouts_and_settings_survive(directory):

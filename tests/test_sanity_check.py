@@ -31,6 +31,8 @@ def assert_refused(operator, flat, argument, *fragments, module=pla.kernels):
 
 def assert_passes(operator, flat):
     out = invoke(operator, flat)
+    if operator == "commit_drafts":
+        out = flat["state"][7]
     assert not flat["ring.fill"][7].any() if out is None else out.isfinite().all()
 
 
@@ -67,8 +69,8 @@ def test_nan_is_legal_wherever_it_is_not_read(operator):
     flat = serving_call(operator, (7, 0, 2, -1, 0)) | {"slot_zero_is_padding": True}
     is_prefill = "prefill" in operator
     for name in {"q", "k", "v", "x", "g", "beta", "norm.gate"} & flat.keys():
-        if (operator, name) != ("lightning_decode", "g"):
-            flat[name][[70, 72, 78, 79] if is_prefill else [1, 3, 4]] = NAN
+        if name != "g" or not operator.startswith("lightning"):
+            flat[name][[70, 72, 78, 79] if is_prefill else [3, 9, 14] if "verify" in operator else [1, 3, 4]] = NAN
     for name in {"state", "conv.state", "ring.keys", "ring.updates", "ring.decays"} & flat.keys():
         flat[name][[0, 1, 9, 2] if is_prefill else [0, 1]] = NAN  # a prefill starts row 2 afresh
         if name.startswith("ring"):
@@ -87,10 +89,11 @@ def test_nan_in_any_input_that_is_read(operator):
     good = serving_call(operator, (7, -1, 2))
     names = [name for name, x in good.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]
     assert len(names) >= 4
-    for name in set(names) - {"checkpoints.pool"}:
+    # A convolution's state is not read if a window replaces it.
+    for name in set(names) - {"checkpoints.pool", *(("conv.state", "conv_state") if "conv_windows" in good else ())}:
         flat = copy_of(good)
-        is_pool = name.endswith("state") or name.startswith("ring")
-        place = [7 if is_pool else 0] + [0] * (flat[name].ndim - 1)
+        is_pool = name.endswith("state") or name.startswith(("ring", "records"))
+        place = [7, 2, 0, 0] if name == "conv_windows" else [7 if is_pool else 0] + [0] * (flat[name].ndim - 1)
         flat[name][tuple(place)] = NAN
         assert_refused(operator, flat, name, f"got nan at {name}{place}")
 

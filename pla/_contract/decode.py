@@ -104,7 +104,7 @@ def check_decode(
         requests, value_heads, value_dim, key_dim = check_activations(q, k, v)
         device = q.device
         check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
-        _check_flags(normalize_qk, slot_zero_is_padding, pdl)
+        check_flags(normalize_qk, slot_zero_is_padding, pdl)
         if state is None:
             raise TypeError("state: expected a tensor, got NoneType")
         check_pools(
@@ -154,7 +154,7 @@ def check_layer_step(
     if (verdict := recall(arguments)) is None:
         requests, channels = check_tensor("x", x, ("N", "C"), FLOAT_DTYPES, None).shape
         device = x.device
-        rows, value_heads, value_dim, key_dim = _check_state(state, device)
+        rows, value_heads, value_dim, key_dim = check_state(state, device)
         heads, rest = divmod(channels - value_heads * value_dim, 2 * key_dim)
         if rest or heads < 1 or value_heads % heads:
             raise ValueError(
@@ -163,10 +163,10 @@ def check_layer_step(
             )
         check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
         check_conv(conv, rows, channels, device)
-        _check_flags(normalize_qk, slot_zero_is_padding, pdl)
+        check_flags(normalize_qk, slot_zero_is_padding, pdl)
         check_pools(state, slots, None, None, requests, state.shape, device)
         if norm is not None:
-            _check_norm(norm, (requests, value_heads, value_dim), device)
+            check_norm(norm, (requests, value_heads, value_dim), device)
         if ring is not None:
             _check_ring(ring, state, rule)
         verdict = Verdict(heads, rows, (requests, value_heads, value_dim), check_scale(scale, key_dim))
@@ -184,7 +184,7 @@ def check_layer_step(
 
 
 def check_flush(state: Tensor, ring: UpdateRing, *, slots: Tensor | None, slot_zero_is_padding: bool) -> FlushCall:
-    rows, *_ = _check_state(state, None)
+    rows, *_ = check_state(state, None)
     check_writable("state", state)
     _check_ring(ring, state, None)
     check_flag("slot_zero_is_padding", slot_zero_is_padding)
@@ -192,14 +192,14 @@ def check_flush(state: Tensor, ring: UpdateRing, *, slots: Tensor | None, slot_z
     return FlushCall(state, ring, Rows(state, slots, int(slot_zero_is_padding), rows), count)
 
 
-def _check_flags(normalize_qk: bool, slot_zero_is_padding: bool, pdl: bool | None) -> None:
+def check_flags(normalize_qk: bool, slot_zero_is_padding: bool, pdl: bool | None) -> None:
     check_flag("normalize_qk", normalize_qk)
     check_flag("slot_zero_is_padding", slot_zero_is_padding)
     if pdl is not None:
         check_flag("pdl", pdl)
 
 
-def _check_state(state: Tensor, device: torch.device | None) -> torch.Size:
+def check_state(state: Tensor, device: torch.device | None) -> torch.Size:
     shape = check_tensor("state", state, ("slots", "HV", "V", "K"), FLOAT_DTYPES, device).shape
     if shape[1] == 0 or shape[2] not in HEAD_DIMS or shape[3] not in HEAD_DIMS:
         raise ValueError(
@@ -208,7 +208,7 @@ def _check_state(state: Tensor, device: torch.device | None) -> torch.Size:
     return shape
 
 
-def _check_norm(norm: GatedNorm, out_shape: tuple[int, int, int], device: torch.device) -> None:
+def check_norm(norm: GatedNorm, out_shape: tuple[int, int, int], device: torch.device) -> None:
     if not isinstance(norm, GatedNorm):
         raise TypeError(f"norm: expected a GatedNorm, got {type(norm).__name__}")
     check_tensor("norm.weight", norm.weight, out_shape[2:], FLOAT_DTYPES, device)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
-from pla._sanity import calls
+from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla._sanity import calls, drafts
 from pla._sanity.aliasing import check_aliasing
 
 _VALUE_CHECKS: dict[type, Callable[[Any], None]] = {
@@ -12,6 +12,8 @@ _VALUE_CHECKS: dict[type, Callable[[Any], None]] = {
     DecodeCall: calls.check_decode,
     FlushCall: calls.check_flush,
     ConvCall: calls.check_conv,
+    VerifyCall: drafts.check_verify,
+    CommitCall: drafts.check_commit,
 }
 
 

@@ -38,10 +38,10 @@ def sequence_spans(cu_seqlens: Tensor | None, tokens: int) -> list[range]:
 def row_accesses(argument: str, rows: Rows, sequences: Iterable[int]) -> list[Access]:
     """The rows that these sequences name, without the padding."""
     if rows.slots is None:
-        found = (_access(argument, f"the default {argument}[{n}]", rows, n, n) for n in sequences)
+        found = (slot_access(argument, f"the default {argument}[{n}]", rows, n, n) for n in sequences)
     else:
         slots = rows.slots.tolist()
-        found = (_access(argument, f"{argument}[{n}]", rows, n, slots[n]) for n in sequences)
+        found = (slot_access(argument, f"{argument}[{n}]", rows, n, slots[n]) for n in sequences)
     return [access for access in found if access is not None]
 
 
@@ -53,7 +53,7 @@ def checkpoint_accesses(rows: Rows, positions: Tensor | None, lengths: dict[int,
     all_positions, all_slots = positions.tolist(), rows.slots.tolist()
     for n, length in lengths.items():
         for c, (position, slot) in enumerate(zip(all_positions[n], all_slots[n], strict=True)):
-            if position and (access := _access("checkpoints.slots", f"checkpoints.slots[{n}, {c}]", rows, n, slot)):
+            if position and (access := slot_access("checkpoints.slots", f"checkpoints.slots[{n}, {c}]", rows, n, slot)):
                 if not 0 < position <= length or position % CHECKPOINT_INTERVAL:
                     raise ValueError(
                         f"checkpoints.positions: expected 0, or a multiple of {CHECKPOINT_INTERVAL} within the "
@@ -80,7 +80,7 @@ def check_conflicts(reads: list[Access], writes: list[Access]) -> None:
             )
 
 
-def _access(argument: str, place: str, rows: Rows, sequence: int, slot: int) -> Access | None:
+def slot_access(argument: str, place: str, rows: Rows, sequence: int, slot: int) -> Access | None:
     # The operators take any slot out of range for padding, but one other than -1 is more often a wrong index.
     if not PADDING <= slot < rows.stop:
         raise ValueError(

@@ -12,6 +12,18 @@ def check_finite(name: str, tensor: Tensor | None, rows: Tensor | None = None, u
     _refuse(name, tensor, rows, lambda x: ~x.isfinite(), "finite values", used=used)
 
 
+def check_finite_at(name: str, tensor: Tensor | None, place: dict[int, int], is_logarithm: bool = False) -> None:
+    """`place` gives the index on some of the axes. A logarithm may be -inf."""
+    if tensor is None:
+        return
+    part = tensor[tuple(place.get(axis, slice(None)) for axis in range(tensor.ndim))]
+    bad = ~part.isfinite() & ~(part.isneginf() & is_logarithm)
+    if bad.any():
+        rest = iter(bad.nonzero()[0].tolist())
+        first = [place[axis] if axis in place else next(rest) for axis in range(tensor.ndim)]
+        raise ValueError(f"{name}: expected finite values, got {tensor[tuple(first)].item():.7g} at {name}{first}")
+
+
 def check_gates(g: Tensor, beta: Tensor | None, gate: Gate | None, tokens: Tensor) -> None:
     decay_rows = None if beta is None else tokens  # Lightning's decay has no token axis
     _refuse("g", g, decay_rows, torch.isnan, "no NaN")

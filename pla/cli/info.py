@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import pla
+from pla import _signatures
 from pla._contract import Call, check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
 from pla._environment import backend_name
-from pla._options import CONV_WIDTH, Conv, UpdateRing
+from pla._options import CONV_WIDTH, Conv, Records, UpdateRing
 from pla.kernels.cuda.build import cache_dir, find_nvcc, source_dir
 from pla.kernels.cuda.tuning import table_paths
 from pla.kernels.cuda.tuning_table import read_table
@@ -56,6 +57,7 @@ def typical_calls(device: torch.device) -> dict[str, Call]:
 
     channels = 3 * _HEAD_DIM
     qkv, x = [tensor(1, 1, _HEAD_DIM) for _ in "qkv"], tensor(1, channels)
+    q, k, v = qkv
     gdn, kda, lightning = (tensor(1, 1), tensor(1, 1)), (tensor(1, 1, _HEAD_DIM), tensor(1, 1)), (tensor(1), None)
     state = tensor(1, 1, _HEAD_DIM, _HEAD_DIM, dtype=torch.float32)
     conv = Conv(tensor(channels, CONV_WIDTH), tensor(1, channels, CONV_WIDTH - 1))
@@ -76,6 +78,12 @@ def typical_calls(device: torch.device) -> dict[str, Call]:
         "kda_layer_step": check(check_layer_step, "kda", x, *kda, state, conv, **layer),
         "flush_ring": check(check_flush, state, UpdateRing.for_pool(state, "gdn")),
         "causal_conv_prefill": check(check_conv_prefill, x, conv, out=None, **packed),
+        "gdn_verify": _signatures.gdn_verify(q, k, v, *gdn, state, window=1),
+        "kda_verify": _signatures.kda_verify(q, k, v, *kda, state, window=1),
+        "lightning_verify": _signatures.lightning_verify(q, k, v, tensor(1), state, window=1),
+        "commit_drafts": _signatures.commit_drafts(
+            state, Records.for_pool(state, "gdn", 1), tensor(1, dtype=torch.int32)
+        ),
     }
 
 

@@ -1,19 +1,23 @@
 """The operators for serving. Each call runs on the best back end that supports it."""
 
-from pla._options import Checkpoints, Conv, Gate, GatedNorm, UpdateRing
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, Records, SplitConv, UpdateRing
 from pla.kernels.dispatch import use_backend
 from pla.kernels.errors import BackendUnavailableError, UnsupportedCallError
 from pla.kernels.operators import (
     causal_conv_prefill,
+    commit_drafts,
     flush_ring,
     gdn_decode,
     gdn_layer_step,
     gdn_prefill,
+    gdn_verify,
     kda_decode,
     kda_layer_step,
     kda_prefill,
+    kda_verify,
     lightning_decode,
     lightning_prefill,
+    lightning_verify,
 )
 
 __all__ = [
@@ -22,17 +26,23 @@ __all__ = [
     "Conv",
     "Gate",
     "GatedNorm",
+    "Records",
+    "SplitConv",
     "UnsupportedCallError",
     "UpdateRing",
     "causal_conv_prefill",
+    "commit_drafts",
     "flush_ring",
     "gdn_decode",
     "gdn_layer_step",
     "gdn_prefill",
+    "gdn_verify",
     "kda_decode",
     "kda_layer_step",
     "kda_prefill",
+    "kda_verify",
     "lightning_decode",
     "lightning_prefill",
+    "lightning_verify",
     "use_backend",
 ]

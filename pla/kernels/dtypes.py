@@ -1,13 +1,16 @@
 """Kernels compute in fp32. This is what becomes of float64."""
 
 from dataclasses import replace
-from typing import TypeVar
+from operator import is_
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
+from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
 from pla._contract.decode import Layer
+from pla._contract.verify import ConvPart
+from pla._options import Records
 
 T = TypeVar("T")
 
@@ -27,16 +30,29 @@ def float64_refusal(call: Call) -> str | None:
         tensors = (call.out, call.conv.state)
     elif isinstance(call, FlushCall):
         tensors = (call.state,)
+    elif isinstance(call, VerifyCall):
+        histories = () if call.conv is None else (call.conv[0].state, call.conv[0].windows)
+        tensors = (call.out, call.state, *histories, *_buffers(call.records))
+    elif isinstance(call, CommitCall):
+        tensors = (call.state, call.conv_state, call.conv_windows, *_buffers(call.records))
     for tensor in tensors:
         if tensor is not None and tensor.dtype is torch.float64:
             return "float64 activations and pools are for the reference"
     return None
 
 
+def _buffers(records: Records | None) -> tuple[Tensor | None, ...]:
+    return () if records is None else (records.keys, records.values, records.decays, records.betas)
+
+
 def without_float64_gates(holder: T) -> T:
     """The same call with any float64 gate or weight rounded to fp32."""
     if isinstance(holder, DecodeCall) and not _has_float64_parameter(holder):
         return holder  # the search below is too slow for a decode call
+    if type(holder) is tuple:  # the parts of verify's convolution
+        given = cast(tuple[ConvPart, ...], holder)
+        parts = tuple(map(without_float64_gates, given))
+        return holder if all(map(is_, parts, given)) else cast(T, parts)
     changes = {}
     for name in _PARAMETERS:
         if (field := getattr(holder, name, None)) is not None:
@@ -48,7 +64,9 @@ def without_float64_gates(holder: T) -> T:
                 changes[name] = narrowed
     if not changes:
         return holder
-    return holder._replace(**changes) if isinstance(holder, Layer) else replace(holder, **changes)  # type: ignore[type-var]
+    if isinstance(holder, Layer | ConvPart):
+        return cast(T, holder._replace(**changes))
+    return replace(holder, **changes)  # type: ignore[type-var]
 
 
 def _has_float64_parameter(call: DecodeCall) -> bool:

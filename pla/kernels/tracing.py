@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pla._arguments import WRITABLE, Flat, Parameters, is_written
+from pla._arguments import Flat, Parameters, is_writable, is_written
 from pla._checks import refuse_gradient
 
 # Takes the public operator's positional and keyword arguments.
@@ -62,6 +62,6 @@ class TorchOperator:
 def _declare(types: dict[str, type]) -> str:
     """All are optional, so that it is the contract that names a missing one."""
     return ", ".join(
-        f"{_SCHEMA_TYPES[kind]}{f'(a{position}!)' if name in WRITABLE else ''}? {name.replace('.', '_')}"
+        f"{_SCHEMA_TYPES[kind]}{f'(a{position}!)' if is_writable(name, types) else ''}? {name.replace('.', '_')}"
         for position, (name, kind) in enumerate(types.items())
     )

@@ -5,7 +5,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from pla._contract import DecodeCall, PrefillCall
+from pla._contract import DecodeCall, PrefillCall, VerifyCall
 from pla._options import NORM_EPSILON, Gate
 
 
@@ -27,7 +27,7 @@ def activate_beta(beta: Tensor, gate: Gate) -> Tensor:
 
 
 def scan_operands(
-    call: PrefillCall | DecodeCall, projections: tuple[Tensor, ...], tokens: slice | Tensor
+    call: PrefillCall | DecodeCall | VerifyCall, projections: tuple[Tensor, ...], tokens: slice | Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """q, k, v, g and beta of these tokens as the recurrence takes them: float64, activated, one per value head."""
     q, k, v = (x.double() for x in projections)

@@ -8,9 +8,11 @@ from pla._arguments import Parameters
 from pla._diagnostics import diagnose
 from pla._environment import diagnostics_are_set
 from pla._wrapping import CheckedCall, publish
+from pla.reference.commit import commit
 from pla.reference.conv import conv_prefill
 from pla.reference.decode import decode, flush
 from pla.reference.prefill import prefill
+from pla.reference.verify import verify
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,3 +41,7 @@ gdn_layer_step = _define(_signatures.gdn_layer_step, decode)
 kda_layer_step = _define(_signatures.kda_layer_step, decode)
 flush_ring = _define(_signatures.flush_ring, flush)
 causal_conv_prefill = _define(_signatures.causal_conv_prefill, conv_prefill)
+gdn_verify = _define(_signatures.gdn_verify, verify)
+kda_verify = _define(_signatures.kda_verify, verify)
+lightning_verify = _define(_signatures.lightning_verify, verify)
+commit_drafts = _define(_signatures.commit_drafts, commit)

@@ -23,6 +23,8 @@ def require(device: torch.device) -> None:
 
 
 def declines(call: Call) -> str | None:
+    if type(call) not in _BY_CALL:
+        return "it has no kernel for this operator"
     reason: str | None = _BY_CALL[type(call)].declines(call)
     return reason
 

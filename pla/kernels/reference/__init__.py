@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
-from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
+from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla.reference.commit import commit
 from pla.reference.conv import conv_prefill
 from pla.reference.decode import decode, flush
 from pla.reference.prefill import prefill
+from pla.reference.verify import verify
 
 _RUNNERS: dict[type, Callable[[Any], None]] = {
     PrefillCall: prefill,
     DecodeCall: decode,
     FlushCall: flush,
     ConvCall: conv_prefill,
+    VerifyCall: verify,
+    CommitCall: commit,
 }
 
 
