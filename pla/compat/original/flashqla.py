@@ -1,0 +1,127 @@
+"""GDN prefill, with the signatures of the original's FlashQLA.
+
+`auto_cp`, `overlap_warmup_threshold`, `force_tc01_cp_candidate` and `raw_cu_seqlens` steer how the original plans its
+work, not which result it gives, so any value of theirs is served.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pla import kernels
+from pla._checks import FLOAT_DTYPES
+from pla.compat.original._steps import raw_gate
+from pla.compat.original._views import count_requests, shaped, split_qkv, tensor, unbatched
+
+# The original's first two are intermediates of its own algorithm. Then come the output and the final state.
+Result = tuple[None, None, Tensor, None, Tensor | None]
+
+
+def chunk_gated_delta_rule_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    output_final_state: bool = True,
+    auto_cp: bool = True,
+    overlap_warmup_threshold: float | None = None,
+    force_tc01_cp_candidate: bool = False,
+    normalize_qk: bool = False,
+    raw_cu_seqlens: Sequence[int] | None = None,
+    raw_gate_a: Tensor | None = None,
+    raw_beta_b: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    final_state_dtype: torch.dtype | None = None,
+) -> Result:
+    """Returns `(None, None, out, None, final_state)`. The last is a new tensor, laid out like `initial_state`, or None.
+
+    Args:
+        q, k, v: `[1, T, H, K]` and `[1, T, HV, V]`.
+        g, beta: `[1, T, HV]`, activated. They are unused with `raw_gate_a`, `raw_beta_b`, `A_log` and `dt_bias`.
+        initial_state: `[N, HV, K, V]`, only read. With `initial_state_indices` it is a pool `[slots, HV, V, K]`,
+            which is updated in place.
+        final_state_dtype: defaults to that of `initial_state`, or to fp32.
+    """
+    q, k, v = unbatched(_one_batch(q), k, v)
+    tokens, value_heads, value_dim = v.shape
+    gate, raw = None, {"raw_gate_a": raw_gate_a, "raw_beta_b": raw_beta_b, "A_log": A_log, "dt_bias": dt_bias}
+    missing = [name for name, value in raw.items() if value is None]
+    if len(missing) == len(raw):
+        g, beta = shaped("g", g, tokens, value_heads), shaped("beta", beta, tokens, value_heads)
+    elif missing:
+        raise ValueError(f"{missing[0]}: expected all of {', '.join(raw)} or none of them, got None")
+    else:
+        g, beta = (shaped(name, raw[name], tokens, value_heads) for name in ("raw_gate_a", "raw_beta_b"))
+        gate = raw_gate(A_log, dt_bias, (value_heads,), None)
+    sequences = 1
+    if cu_seqlens is not None:
+        sequences, cu_seqlens = count_requests(cu_seqlens), cu_seqlens.to(q.device)  # the original takes host offsets
+
+    state = None if initial_state is None else tensor("initial_state", initial_state, 4)
+    dtype = final_state_dtype or (torch.float32 if state is None else state.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"final_state_dtype: expected a float type, got {dtype}")
+    final = None
+    if initial_state_indices is None:
+        # Without a pool for the result, the operator would overwrite the initial state.
+        if output_final_state or state is not None:
+            final = q.new_empty((sequences, value_heads, q.shape[2], value_dim), dtype=dtype)
+        state = None if state is None else state.mT
+    elif state is None:
+        raise ValueError("initial_state: expected a pool for initial_state_indices to index, got None")
+
+    out = kernels.gdn_prefill(
+        q, k, v, g, beta, state, cu_seqlens=cu_seqlens, slots=initial_state_indices,
+        final_state=None if final is None else final.mT, gate=gate, normalize_qk=bool(normalize_qk), scale=scale,
+    )  # fmt: skip
+    if output_final_state and state is not None and initial_state_indices is not None:
+        final = state[initial_state_indices % len(state)].to(dtype)  # padding must not index outside the pool
+    return None, None, out[None], None, final if output_final_state else None
+
+
+def gdn_prefill_packed_qkv_fwd(
+    packed_qkv: Tensor,
+    raw_gate_a: Tensor,
+    raw_beta_b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    cu_seqlens: Tensor | None,
+    *,
+    num_qk_heads: int,
+    num_v_heads: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    output_final_state: bool = True,
+    auto_cp: bool = True,
+    overlap_warmup_threshold: float | None = None,
+    force_tc01_cp_candidate: bool = False,
+    raw_cu_seqlens: Sequence[int] | None = None,
+    final_state_dtype: torch.dtype | None = None,
+) -> Result:
+    """As `chunk_gated_delta_rule_fwd` with raw gates and `normalize_qk`, on `[T, (2 * H + HV) * K]`, read in place."""
+    channels = tensor("packed_qkv", packed_qkv, 2).shape[1]
+    if min(num_qk_heads, num_v_heads) < 1 or channels % (2 * num_qk_heads + num_v_heads):
+        raise ValueError(
+            f"packed_qkv: expected 2 * {num_qk_heads} + {num_v_heads} heads of one size, got {channels} channels"
+        )
+    dim = channels // (2 * num_qk_heads + num_v_heads)
+    q, k, v = (x[None] for x in split_qkv(packed_qkv, num_qk_heads, dim, num_v_heads, dim))
+    return chunk_gated_delta_rule_fwd(
+        q, k, v, None, None, scale, initial_state, initial_state_indices, cu_seqlens, output_final_state,
+        normalize_qk=True, raw_gate_a=raw_gate_a, raw_beta_b=raw_beta_b, A_log=A_log, dt_bias=dt_bias,
+        final_state_dtype=final_state_dtype,
+    )  # fmt: skip
+
+
+def _one_batch(q: Tensor) -> Tensor:
+    if tensor("q", q, 4).shape[0] != 1:
+        raise ValueError(f"q: expected a batch of 1, with the sequences packed, got shape {list(q.shape)}")
+    return q

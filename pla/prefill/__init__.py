@@ -1,0 +1,1 @@
+"""The original PLA's prefill: `flashqla` for GDN and `flashkdapro` for KDA."""
