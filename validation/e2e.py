@@ -24,9 +24,11 @@ from validation.harness.golden_store import GoldenStore
 from validation.harness.report import Report
 from validation.harness.runner import Runner, select, shard
 from validation.harness.targets import Target, backend_target, default_targets, imported_target
+from validation.namespaces import namespace_operators
 from validation.registry import OPERATORS
 
 _STDOUT = "-"
+_CHECKED = (*OPERATORS, *namespace_operators())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,9 +51,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m validation.e2e", description=__doc__, allow_abbrev=False)
-    kernels = [name for operator in OPERATORS for name in (operator.name, *operator.aliases)]
+    kernels = dict.fromkeys(name for operator in _CHECKED for name in (operator.name, *operator.aliases))
     parser.add_argument(
-        "--kernel", choices=["all", *kernels], action="append", default=[], help="may repeat (default: all)"
+        "--kernel",
+        choices=["all", *kernels],
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="one of %(choices)s; may repeat (default: all)",
     )
     target = parser.add_mutually_exclusive_group()
     target.add_argument(
@@ -90,7 +97,7 @@ def _parse_shard(text: str) -> tuple[int, int]:
 
 def _cases(options: argparse.Namespace) -> list[tuple[Operator, Case]]:
     names = set(options.kernel or ["all"])
-    operators = [operator for operator in OPERATORS if names & {"all", operator.name, *operator.aliases}]
+    operators = [operator for operator in _CHECKED if names & {"all", operator.name, *operator.aliases}]
     if options.case is not None:
         if options.match:
             raise CannotRunError("--match: --case already says which call to check")

@@ -9,6 +9,17 @@ from pla.kernels import cuda
 from pla.kernels.cuda.build import build, find_nvcc
 from pla.kernels.errors import MissingCompilerError
 
+# The families that each of the original PLA's import paths can reach.
+NAMESPACES = {
+    "pla.decode": ("decode", "speculative", "prefill"),
+    "pla.decode.kda": ("decode", "speculative", "prefill"),
+    "pla.decode.gdn.v_last": ("decode", "speculative", "prefill"),
+    "pla.decode.kda_mtp_sglang": ("speculative",),
+    "pla.prefill": ("prefill",),
+    "pla.prefill.flashqla": ("prefill",),
+    "pla.prefill.flashkdapro": ("prefill",),
+}
+
 
 def build_families(names: Sequence[str]) -> bool:
     """Returns whether every library was built. One that fails does not stop the others."""

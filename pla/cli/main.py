@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pla.cli.build import build_families
+from pla.cli.build import NAMESPACES, build_families
 from pla.cli.info import print_info
 from pla.cli.tune import LAYOUTS, MODES, Sweep, tune
 from pla.kernels import cuda
@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             sweep = Sweep(options.modes, options.groups, options.dtypes, options.layouts, options.heads)
             return 0 if tune(sweep, options.out) else 1
         if options.command == "build":
-            return 0 if build_families([options.namespace] if options.namespace else list(cuda.FAMILIES)) else 1
+            name = options.namespace
+            return 0 if build_families(NAMESPACES.get(name, [name]) if name else list(cuda.FAMILIES)) else 1
         print_info()
     except (ValueError, OSError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -41,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command("info", "show the device, compiler, cache, tuning table, and the back end of each operator")
     command("build", "compile the CUDA kernels into the cache; needs nvcc, but no GPU").add_argument(
-        "--namespace", choices=cuda.FAMILIES, help="one kernel family (default: all)"
+        "--namespace",
+        choices=[*cuda.FAMILIES, *NAMESPACES],
+        metavar="NAME",
+        help="one kernel family, or those of an import path: %(choices)s (default: all)",
     )
 
     tuner = command("tune", "find the fastest decode configurations on this GPU, and add them to its table")

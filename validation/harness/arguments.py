@@ -21,6 +21,9 @@ def map_tensors(arguments: Arguments, function: Callable[[str, Tensor], Any], pr
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             mapped[name] = function(prefix + name, value)
+        elif isinstance(value, list):
+            entries = {str(index): entry for index, entry in enumerate(value)}
+            mapped[name] = list(map_tensors(entries, function, f"{prefix}{name}.").values())
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             mapped[name] = dataclasses.replace(value, **map_tensors(vars(value), function, f"{prefix}{name}."))
     return mapped

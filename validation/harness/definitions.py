@@ -113,6 +113,7 @@ class Operator:
     judge: Callable[[Case, Arguments, object, Mapping[str, Tensor]], Verdict]
     cuda_may_decline: Callable[[Arguments], bool]
     aliases: tuple[str, ...] = ()
+    function: Callable[..., object] | None = None  # an adapter, which is not in those modules
 
 
 class CannotRunError(Exception):

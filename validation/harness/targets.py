@@ -34,7 +34,7 @@ class Target:
         if self.function is not None:
             return self.function(*positional, **keywords)
         with pla.kernels.use_backend(self.name):
-            return getattr(pla.kernels, operator.name)(*positional, **keywords)
+            return (operator.function or getattr(pla.kernels, operator.name))(*positional, **keywords)
 
     def call_other(self, name: str, arguments: Arguments) -> object:
         """The reference stands in for an operator that this target does not have."""

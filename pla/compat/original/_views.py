@@ -33,12 +33,12 @@ def written(name: str, value: object, *shape: int) -> Tensor:
 
 
 def _check_elements(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Some trailing axes must make one row, which tells `[T, HV]` from `[HV, T]`."""
+    """Unless it is flat, some trailing axes must make one row, which tells `[T, HV]` from `[HV, T]`."""
     row, trailing = math.prod(shape[1:]), 1
     for size in reversed(x.shape):
         if trailing < row:
             trailing *= size
-    if trailing != row or x.numel() != shape[0] * row:
+    if (trailing != row and x.ndim > 1) or x.numel() != shape[0] * row:
         raise ValueError(f"{name}: expected shape {list(shape)}, with any axes split or merged, got {list(x.shape)}")
     return x
 
