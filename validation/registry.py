@@ -3,6 +3,7 @@
 from validation.conv import conv_operator
 from validation.decode import flush_operator, step_operator
 from validation.prefill import prefill_operator
+from validation.speculative import commit_operator, verify_operator
 
 OPERATORS = (
     prefill_operator("gdn", aliases=("flashqla",)),
@@ -15,4 +16,8 @@ OPERATORS = (
     step_operator("kda", layer=True),
     flush_operator(),
     conv_operator(),
+    verify_operator("gdn"),
+    verify_operator("kda"),
+    verify_operator("lightning"),
+    commit_operator(),
 )

@@ -53,14 +53,17 @@ def record(
     verdict.failures.append(f"{name}: {place(i, head)}: {what} ({int(failing.sum())} of {failing.numel()} heads fail)")
 
 
-def require_exact(verdict: Verdict, name: str, pool: Tensor, rows: Tensor, expected: Tensor) -> None:
-    """These rows of the pool must hold `expected`, as their dtype rounds it."""
+def require_exact(
+    verdict: Verdict, name: str, pool: Tensor, rows: Tensor | tuple[Tensor, ...], expected: Tensor
+) -> None:
+    """These rows of the pool must hold `expected`, as their dtype rounds it. A tuple indexes several leading axes."""
     actual, wanted = pool[rows], expected.to(pool.dtype)
     wrong = ((actual != wanted) & ~(actual.isnan() & wanted.isnan())).nonzero()
     if len(wrong):
         i, *rest = index = wrong[0].tolist()
+        leading = [int(axis[i]) for axis in (rows if isinstance(rows, tuple) else (rows,))]
         verdict.failures.append(
-            f"{name}{[int(rows[i]), *rest]} is {actual[tuple(index)].item()}, "
+            f"{name}{[*leading, *rest]} is {actual[tuple(index)].item()}, "
             f"expected exactly {wanted[tuple(index)].item()} ({len(wrong)} of {actual.numel()} elements differ)"
         )
 
