@@ -12,9 +12,18 @@ import torch
 import triton
 from step_calls import conv_call, step_call
 from triton.backends.compiler import GPUTarget
+from verify_calls import commit_call, verify_call
 
 import pla.kernels
-from pla._contract import check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
+from pla._contract import (
+    check_commit,
+    check_conv_prefill,
+    check_decode,
+    check_flush,
+    check_layer_step,
+    check_prefill,
+    check_verify,
+)
 from pla.kernels import Checkpoints, Gate
 from pla.kernels.triton import step_launch
 from pla.kernels.triton.launch import prefill_launches
@@ -74,6 +83,21 @@ def compile_conv(lengths, channel_major=False, dtype="bfloat16"):
     return compile_launches(step_launch.LAUNCHES[type(call)](call), **step_launch.OPTIONS)
 
 
+def compile_drafts(rule, form, lengths=(5, 2), state_dtype="float32", **options):
+    """`form` is one of verify's, or commit."""
+    slots = [[0] * 5 if form == "table" else 0] * len(lengths)
+    if form == "commit":
+        arguments = commit_call(rule, lengths, slots, rows=len(lengths), device="cpu", **options)
+        counts = arguments["accepted"]
+        arguments |= {"path": counts.expand(len(counts), -1), "track_steps": counts, "track_slots": counts}
+        call = check_commit(**keyword_defaults("commit_drafts") | arguments)
+    else:
+        options["state_dtype"] = getattr(torch, state_dtype)
+        operator, arguments = verify_call(rule, form, lengths, slots, device="cpu", **options)
+        call = check_verify(rule, **{"beta": None} | keyword_defaults(operator) | arguments)
+    return compile_launches(step_launch.LAUNCHES[type(call)](call), **step_launch.OPTIONS)
+
+
 def keyword_defaults(operator):
     parameters = inspect.signature(getattr(pla.kernels, operator)).parameters.values()
     return {parameter.name: parameter.default for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
@@ -100,7 +124,7 @@ def summarize(kernel):
     }
 
 
-FAMILIES = {"prefill": compile_prefill, "step": compile_step, "conv": compile_conv}
+FAMILIES = {"prefill": compile_prefill, "step": compile_step, "conv": compile_conv, "drafts": compile_drafts}
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))

@@ -88,6 +88,30 @@ def test_new_lengths_compile_no_convolution(channel_major):
     assert others == [first] * len(others)
 
 
+@pytest.mark.parametrize("capability", [80, 89])
+def test_verify_and_commit_compile_within_99_kib_and_store_states_16_bytes_at_once(capability):
+    usual, largest = {"key_dim": 128, "value_dim": 128}, {"key_dim": 256, "value_dim": 256}
+    calls = [
+        largest | {"rule": "kda", "form": "folded", "tree": True, "layer": True, "raw": True},
+        usual | {"rule": "gdn", "form": "table"},
+        usual | {"rule": "lightning", "form": "snapshots", "tree": True, "state_dtype": "bfloat16"},
+        usual | {"rule": "gdn", "form": "commit"},
+    ][: 4 if capability == 80 else 1]
+    for call, kernels in zip(calls, compile_offline(capability, calls, "drafts"), strict=True):
+        assert max(kernel["shared"] for kernel in kernels) <= 99 * 1024, (call, kernels)
+        assert kernels[0]["wide_stores"], call
+
+
+def test_new_batch_sizes_and_lengths_compile_no_verify_or_commit():
+    calls = [
+        {"rule": "gdn", "form": "folded", "tree": True, "layer": True},
+        {"rule": "gdn", "form": "commit", "raw": True},
+    ]
+    batches = [[1], [0, 5, 2], [1] * 16, [4] * 129]
+    compiled = compile_offline(80, [call | {"lengths": lengths} for lengths in batches for call in calls], "drafts")
+    assert compiled == compiled[: len(calls)] * len(batches)
+
+
 def test_a_ring_does_not_change_the_order_of_any_sum():
     """The interpreter cannot show this, since its sums have one order whatever the layout."""
     calls = [

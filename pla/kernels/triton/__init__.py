@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pla._contract import Call, CommitCall, PrefillCall, VerifyCall
+from pla._contract import Call, PrefillCall
 from pla.kernels.dtypes import float64_refusal
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError
 
@@ -34,8 +34,6 @@ def _is_interpreted() -> bool | None:
 
 
 def declines(call: Call) -> str | None:
-    if isinstance(call, VerifyCall | CommitCall):
-        return "it has no kernel for this operator"
     return float64_refusal(call)
 
 
