@@ -60,6 +60,8 @@ def measure_chains(
 def _prepare(
     contender: Contender[Any], layers: list[Any], checked_steps: int, judge: Judge, passes: int, gpu: Gpu
 ) -> _Entrant | Untimed:
+    if contender.make_judge is not None:
+        judge = contender.make_judge(layers[0])
     first = contender.bind(layers[0])
     results = [first() for _ in range(checked_steps)]
     gpu.synchronize()
@@ -83,5 +85,6 @@ def _prepare(
             replay()
 
     idle_bytes = gpu.allocated_bytes()
-    timing = Timing(math.nan, gpu.host_us(first), gpu.peak_bytes(first) - idle_bytes, *errors)
+    kept_bytes = 0 if contender.kept_bytes is None else contender.kept_bytes(layers[0])
+    timing = Timing(math.nan, gpu.host_us(first), gpu.peak_bytes(first) - idle_bytes + kept_bytes, *errors)
     return _Entrant(replay_cycle, contender.cycle * passes * len(calls), timing, calls)

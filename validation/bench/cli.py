@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 
 import pla
-from validation.bench import conv, decode, gdn, kda
+from validation.bench import conv, decode, gdn, kda, verify
 from validation.bench.gpu import Gpu
 from validation.bench.grid import Grid
 from validation.bench.report import Report, Untimed
@@ -24,8 +24,10 @@ from validation.bench.runner import Selection, run_rows
 from validation.bench.shapes import Batch, Heads
 from validation.bench.tables import print_report, print_targets, progress_line
 
-GRIDS: dict[str, Grid[Any]] = {grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS)}
-_GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS]}
+GRIDS: dict[str, Grid[Any]] = {
+    grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS, *verify.GRIDS)
+}
+_GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS], "verify": [grid.name for grid in verify.GRIDS]}
 
 _PIPED_WIDTH = 180
 
@@ -68,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         "--batches",
         nargs="+",
         metavar="NxL",
-        help="any batches: 8x1024, ragged8k, 1x8192-slow, 1x4096+8x64; for decode, 32",
+        help="any batches: 8x1024, ragged8k, 1x8192-slow, 1x4096+8x64; for decode and verify, 32",
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="where GRID.json and GRID.png go (default: bench-results/TIME)"

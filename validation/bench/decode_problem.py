@@ -1,6 +1,7 @@
 """The problem behind a row of a decode grid: its inputs, its right answer and its least work."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -54,25 +55,33 @@ def split_qkv(packed: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return tuple(packed.unflatten(-1, (-1, HEAD_DIM)).tensor_split([heads.qk, 2 * heads.qk], -2))
 
 
-def make_inputs(problem: Problem, heads: Heads, batch: Batch, device: torch.device) -> DecodeInputs:
+def random_source(device: torch.device) -> Callable[..., Tensor]:
     # A private generator: a failed graph capture can leave the default one unusable.
     generator = torch.Generator(device).manual_seed(0)
 
     def randn(*shape: int, mean: float = 0, size: float = 1, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=device).normal_(mean, size, generator=generator)
 
-    requests, channels = batch.tokens, heads.channels
-    decays = (heads.value, HEAD_DIM) if problem.rule == "kda" else (heads.value,)
+    return randn
+
+
+def make_gate(rule: str, heads: Heads, randn: Callable[..., Tensor]) -> Gate:
+    """A slow decay, so that the state at the start still shows after all the checked steps."""
+    decays = (heads.value, HEAD_DIM) if rule == "kda" else (heads.value,)
+    return Gate(randn(heads.value, size=0.25, dtype=torch.float32), randn(*decays, mean=-4, dtype=torch.float32))
+
+
+def make_inputs(problem: Problem, heads: Heads, batch: Batch, device: torch.device) -> DecodeInputs:
+    randn, requests, channels = random_source(device), batch.tokens, heads.channels
     packed, norm_gate = randn(requests, channels), randn(requests, heads.value, HEAD_DIM)
     start = randn(requests, heads.value, HEAD_DIM, HEAD_DIM, size=0.1, dtype=problem.state_dtype)
-    # A slow decay, so that the state at the start still shows after all the checked steps.
-    gate = Gate(randn(heads.value, size=0.25, dtype=torch.float32), randn(*decays, mean=-4, dtype=torch.float32))
+    gate = make_gate(problem.rule, heads, randn)
     return DecodeInputs(
         problem,
         heads,
         packed=packed,
         unpacked=tuple(x.clone(memory_format=torch.contiguous_format) for x in split_qkv(packed, heads)),
-        g=randn(requests, *decays),
+        g=randn(requests, *gate.dt_bias.shape),
         beta=randn(requests, heads.value),
         gate=gate,
         conv_weight=randn(channels, CONV_WIDTH, size=0.5),
@@ -113,8 +122,10 @@ def solve(x: DecodeInputs) -> Result:
 
 
 def make_judge(x: DecodeInputs) -> Judge:
-    expected = solve(x)
+    return judge_against(solve(x))
 
+
+def judge_against(expected: Result) -> Judge:
     def judge(result: Result) -> tuple[float, float]:
         out = state_errors(result.out.unsqueeze(-1), expected.out.unsqueeze(-1))
         return out.worst, state_errors(result.state, expected.state).worst

@@ -16,7 +16,7 @@ Inputs = TypeVar("Inputs")
 
 class Result(NamedTuple):
     out: Tensor  # [T, HV, V]
-    state: Tensor  # [N, HV, V, K]
+    state: Tensor  # [N, HV, V, K], or the state after each token
 
 
 Call = Callable[[], Result]
@@ -46,6 +46,10 @@ class Contender(Generic[Inputs]):
     cycle: int = 1
     # A yardstick moves the same bytes but computes something else, so it is not checked.
     yardstick: bool = False
+    # In place of the grid's, if it keeps other states.
+    make_judge: Callable[[Inputs], Judge] | None = None
+    # What a layer keeps between calls beyond its requests' states. It counts as scratch.
+    kept_bytes: Callable[[Inputs], int] | None = None
 
     @property
     def modules(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from pla._files import replace_file
 from validation.bench.shapes import Batch
 
 FORMAT = "pla-bench"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,12 @@ class Row:
         own, other = self.fastest_us([contender]), self.fastest_us(over)
         return None if own is None or other is None else other / own
 
+    def memory_share(self, contender: str, of: list[str]) -> float | None:
+        """A contender's scratch over the least of `of`; None unless both sides were timed, and that is not 0."""
+        sizes = {name: cell.scratch_bytes for name, cell in self.cells.items() if isinstance(cell, Timing)}
+        other = min((sizes[name] for name in of if name in sizes), default=0)
+        return sizes[contender] / other if other and contender in sizes else None
+
     def floor_ratio(self, contender: str) -> float | None:
         own = self.fastest_us([contender])
         return None if own is None else own / self.floor_us
@@ -81,6 +87,7 @@ class Target:
     speedup: float
     first_batch: int = 1
     last_batch: int | None = None
+    memory_share: float | None = None  # also asks for less than this share of the leanest rival's scratch
 
 
 @dataclass
@@ -143,6 +150,8 @@ def _load_target(fields: dict[str, Any]) -> Target:
     if not isinstance(target.rivals, list) or not all(isinstance(name, str) for name in target.rivals):
         raise ValueError(f"rivals is {target.rivals}")
     _measured({"speedup": target.speedup, "first_batch": target.first_batch, "last_batch": target.last_batch or 0})
+    if target.memory_share is not None:
+        _measured({"memory_share": target.memory_share})
     return target
 
 

@@ -20,17 +20,25 @@ def verdicts(report: Report) -> Iterator[Verdict]:
     for target in report.targets:
         if target.contender in report.contenders:
             yield _judge_speed(report, target)
+            if target.memory_share is not None:
+                yield _judge_memory(report, target, target.memory_share)
     for name, limit in report.host_limits_us.items():
         if name in report.contenders:
             yield _judge_host_time(report, name, limit)
 
 
-def _judge_speed(report: Report, target: Target) -> Verdict:
+def _scope(report: Report, target: Target) -> tuple[list[str], list[Row], str]:
+    """The rivals that took part, the rows in range, and both in words."""
     rivals = [name for name in target.rivals if name in report.contenders]
     first, last = target.first_batch, target.last_batch
     rows = [row for row in report.rows if first <= (size := len(Batch.parse(row.batch).lengths)) <= (last or size)]
     batches = f"from batch {first}" if last is None else f"at batch {first}" + (f" to {last}" if last > first else "")
-    wording = f"{target.contender} at least {target.speedup:.2f}x {', '.join(rivals or target.rivals)} {batches}"
+    return rivals, rows, f"{', '.join(rivals or target.rivals)} {batches}"
+
+
+def _judge_speed(report: Report, target: Target) -> Verdict:
+    rivals, rows, scope = _scope(report, target)
+    wording = f"{target.contender} at least {target.speedup:.2f}x {scope}"
 
     speedups = [(speedup, row) for row in rows if (speedup := row.speedup(target.contender, rivals))]
     if not speedups:
@@ -38,6 +46,18 @@ def _judge_speed(report: Report, target: Target) -> Verdict:
     worst, row = min(speedups, key=lambda pair: pair[0])
     status = _status(worst >= target.speedup, report, rows, [target.contender, *rivals])
     return Verdict(wording, f"{worst:.3f}x", f"{row.heads} {row.batch}", status)
+
+
+def _judge_memory(report: Report, target: Target, limit: float) -> Verdict:
+    rivals, rows, scope = _scope(report, target)
+    wording = f"{target.contender} under {limit:.0%} of the extra memory of {scope}"
+
+    shares = [(share, row) for row in rows if (share := row.memory_share(target.contender, rivals)) is not None]
+    if not shares:
+        return Verdict(wording, "-", "-", "incomplete")
+    worst, row = max(shares, key=lambda pair: pair[0])
+    status = _status(worst < limit, report, rows, [target.contender, *rivals])
+    return Verdict(wording, f"{worst:.1%}", f"{row.heads} {row.batch}", status)
 
 
 def _judge_host_time(report: Report, name: str, limit: float) -> Verdict:
