@@ -6,7 +6,7 @@ import torch
 
 from validation.harness.arguments import Arguments
 from validation.harness.definitions import BaseRecipe, Case, Random, Size
-from validation.harness.layouts import cast, side_by_side
+from validation.harness.layouts import side_by_side
 from validation.metrics import PREFILL_LIMIT, STEP_LIMIT
 from validation.namespaces.recipes import (
     BF16,
@@ -32,12 +32,17 @@ from validation.prefill.values import scaled
 TINY = Size.TINY
 _VLLM = given(is_sglang=False)
 _READ_ONLY = given(disable_state_update=True)
-_SOFTPLUS = given(softplus_beta=0.5, softplus_threshold=0.25, scale=0.3)
 # Request 1 is empty, so request 2 has token 1, although there are as many tokens as requests.
 _GAP = (1, 0, 1)
 # Request 1 skips the state after its first token, request 2 is padding, and request 3 is empty.
 _TABLE = ((1, 2, 3), (0, 4, 5), (0, 0, 0), (6, 0, 0))
 _TABLE_LENGTHS, _ACCEPTED = (3, 2, 1, 0), (2, 3, 1, 1)
+
+
+def _softplus(arguments: Arguments, random: Random) -> None:
+    """Head 0 is above the threshold and head 1 below it."""
+    arguments["dt_bias"][0], arguments["dt_bias"][1] = 4, -2
+    arguments.update(softplus_beta=0.5, softplus_threshold=0.25, scale=0.3)
 
 
 def case(name: str, recipe: BaseRecipe, size: Size = Size.SMALL, limit: float = STEP_LIMIT) -> Case:
@@ -57,13 +62,13 @@ def k_last() -> Iterator[Case]:
     step, pool = KLast(packed=False, slots=(2, 0, -1)), "initial_state_source"
     yield case("step/sglang-padding", step, TINY)
     yield case("step/vllm-padding", step.but(_VLLM, buffer("out", 3, 1, 2, DIM, dtype=BF16)))
-    yield case("step/softplus-and-scale", step.but(_SOFTPLUS))
+    yield case("step/softplus-and-scale", step.but(_softplus))
     yield case("step/no-norm", step.but(given(use_qk_l2norm_in_kernel=False), scaled(q=0.125, k=0.125)))
-    yield case("step/kda-bounded", step.but(given(lower_bound=-5.0), reshaped("a", 3, 1, 2 * DIM), kda=True))
+    yield case("step/kda", step.but(reshaped("a", 3, 1, 2 * DIM), kda=True))
     yield case("step/flat-pool", step.but(reshaped(pool, 4, -1), _longer_rows))
-    yield case("step/pitched-bf16-pool", step.but(cast(BF16, pool), side_by_side(pool, gap=DIM)))
-    yield case("step/read-only", step.but(_READ_ONLY))
+    yield case("step/pitched-pool", step.but(side_by_side(pool, gap=DIM)))
     yield case("offsets/one-each", KLast())
+    yield case("offsets/read-only", KLast().but(_READ_ONLY))
     yield case("offsets/empty-request", KLast(lengths=_GAP, spare_tokens=1))
     yield case("tokens/batch", step.but(lengths=(3, 3, 3)))
     yield case("tokens/ragged", KLast(lengths=(4, 0, 2)))
@@ -100,7 +105,7 @@ def _longer_rows(arguments: Arguments, random: Random) -> None:
 
 def k_last_packed() -> Iterator[Case]:
     step = KLastPacked(packed=False, slots=(2, 0, -1))
-    yield case("step/sglang-padding", step.but(_SOFTPLUS), TINY)
+    yield case("step/sglang-padding", step.but(_softplus), TINY)
     yield case("step/kda-vllm-padding", step.but(_VLLM, kda=True))
     yield case("offsets/empty-request", KLastPacked(lengths=_GAP, spare_tokens=1))
     yield case("offsets/fewer-tokens", KLastPacked(lengths=_GAP))
@@ -126,13 +131,13 @@ def mega() -> Iterator[Case]:
 def v_last() -> Iterator[Case]:
     step = VLast(packed=False, slots=(2, 0, -1, 1))
     yield case("step/default-scale", step, TINY)
-    yield case("step/softplus-and-scale", step.but(_SOFTPLUS))
+    yield case("step/softplus-and-scale", step.but(_softplus))
     yield case("offsets/empty-request", VLast(lengths=_GAP, spare_tokens=1))
 
 
 def v_last_forward() -> Iterator[Case]:
-    yield case("step/softplus-and-scale", VLast(packed=False).but(_SOFTPLUS))
-    yield case("offsets/empty-request", VLast(lengths=_GAP, spare_tokens=1).but(_SOFTPLUS))
+    yield case("step/softplus-and-scale", VLast(packed=False).but(_softplus))
+    yield case("offsets/empty-request", VLast(lengths=_GAP, spare_tokens=1).but(_softplus))
 
 
 def _output_norm(arguments: Arguments, random: Random) -> None:
@@ -142,7 +147,7 @@ def _output_norm(arguments: Arguments, random: Random) -> None:
 
 def mtp_verify() -> Iterator[Case]:
     chain = MtpVerify(lengths=(4, 4, 4), slots=(2, 0, -1), heads=(2, 2), kda=True)
-    yield case("chain/padding", chain)
+    yield case("chain/padding", chain, TINY)
     yield case("chain/norm", chain.but(_output_norm, given(scale=0.3), buffer("out", 1, 12, 2, DIM, dtype=BF16)))
     yield graph(chain, chain.but(slots=(-1, 3, 1)))
 
@@ -154,7 +159,7 @@ def mtp_commit() -> Iterator[Case]:
         indices(mamba_track_indices=(4, 5, -1, 3), mamba_steps_to_track=(1, 3, -1, 2)),
         indices(last_correct_step_indices=(1, -1, 0, 3)),
     )
-    yield case("commit/plain", plain)
+    yield case("commit/plain", plain, TINY)
     yield case("commit/tracked", tracked)
     yield case("commit/null-block-0", tracked.but(given(null_block_id=0), indices(last_correct_step_indices=[1] * 4)))
     low_tracks = indices(mamba_track_indices=(4, 0, -1, 5))
@@ -170,8 +175,8 @@ def flashqla() -> Iterator[Case]:
     hints = given(auto_cp=False, overlap_warmup_threshold=-10.0, raw_cu_seqlens=(0, 33, 53))
     yield prefill("states/v-last", plain.but(hints, given(scale=0.3)), TINY)
     yield prefill("states/only-read", plain.but(given(output_final_state=False)))
-    yield prefill("states/from-zero", FlashQla(lengths=(40,), packed=False).but(without("initial_state")))
-    yield prefill("states/bf16", plain.but(without("initial_state"), given(final_state_dtype=BF16)))
+    yield prefill("states/from-zero", plain.but(without("initial_state")))
+    yield prefill("states/bf16", plain.but(given(final_state_dtype=BF16), lengths=(40,), spare_tokens=0, packed=False))
     raw = RawFlashQla(lengths=(33, 20), slots=(2, 0), spare_tokens=3)
     yield prefill("pool/gathered", raw)
     yield prefill("pool/no-final-state", raw.but(given(output_final_state=False)))

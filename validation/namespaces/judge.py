@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ _BETAS = ("b", "beta", "raw_beta", "raw_beta_b")
 _CHANGED = "changed/"
 
 
-class New(NamedTuple):
+@dataclass(frozen=True)
+class New:
     """A tensor that the call allocates. The statement gives it under this name."""
 
     name: str

@@ -67,7 +67,7 @@ def as_pool(name: str, value: object, *state_shape: int) -> Tensor:
     size, width = math.prod(state_shape), math.prod(pool.shape[1:])
     if width < size:
         raise ValueError(f"{name}: expected rows that hold a state of {list(state_shape)}, got {list(pool.shape)}")
-    return written(name, pool, pool.shape[0], width)[:, :size].unflatten(1, state_shape)
+    return written(name, pool, pool.shape[0], width)[:, :size].view(pool.shape[0], *state_shape)
 
 
 def common_rows(*pools: Tensor) -> tuple[Tensor, ...]:
