@@ -68,6 +68,12 @@ __device__ __forceinline__ void store_half_word_if(bool condition, void* to, uin
                : "l"(to), "h"(x), "r"(uint32_t{condition}));
 }
 
+__device__ __forceinline__ void store_word_if(bool condition, void* to, uint32_t x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }"
+               :
+               : "l"(to), "r"(x), "r"(uint32_t{condition}));
+}
+
 __device__ __forceinline__ void store(uint4* to, uint4 x, CachePolicy policy) {
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
                :

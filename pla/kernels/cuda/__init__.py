@@ -4,15 +4,27 @@ from types import ModuleType
 
 import torch
 
-from pla._contract import Call, ConvCall, DecodeCall, FlushCall, PrefillCall
-from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch
+from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch, speculative_launch
 from pla.kernels.cuda.decode_relaunch import Relaunch, can_relaunch
 from pla.kernels.devices import describe
 from pla.kernels.errors import BackendUnavailableError
 
 # Each module has `LAUNCHERS`, and `declines`, `load` and `run` for its kinds of call.
-FAMILIES: dict[str, ModuleType] = {"prefill": prefill_launch, "decode": decode_launch, "conv": conv_launch}
-_BY_CALL = {PrefillCall: prefill_launch, DecodeCall: decode_launch, FlushCall: decode_launch, ConvCall: conv_launch}
+FAMILIES: dict[str, ModuleType] = {
+    "prefill": prefill_launch,
+    "decode": decode_launch,
+    "conv": conv_launch,
+    "speculative": speculative_launch,
+}
+_BY_CALL = {
+    PrefillCall: prefill_launch,
+    DecodeCall: decode_launch,
+    FlushCall: decode_launch,
+    ConvCall: conv_launch,
+    VerifyCall: speculative_launch,
+    CommitCall: speculative_launch,
+}
 
 
 def require(device: torch.device) -> None:
@@ -23,8 +35,6 @@ def require(device: torch.device) -> None:
 
 
 def declines(call: Call) -> str | None:
-    if type(call) not in _BY_CALL:
-        return "it has no kernel for this operator"
     reason: str | None = _BY_CALL[type(call)].declines(call)
     return reason
 
