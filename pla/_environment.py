@@ -1,4 +1,4 @@
-"""The environment variables that are read at every call."""
+"""The environment variables that switch something. Most are read at every call."""
 
 import os
 
@@ -32,6 +32,14 @@ def diagnostics_are_set() -> bool:
 
 def sanity_check_is_on() -> bool:
     return _is_on("PLA_SANITY_CHECK")
+
+
+def vllm_plugin_is_on() -> bool:
+    return _is_on("PLA_VLLM")
+
+
+def sglang_plugin_is_on() -> bool:
+    return _is_on("PLA_SGLANG")
 
 
 def dump_directory() -> str | None:

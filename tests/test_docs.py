@@ -34,7 +34,7 @@ def test_the_public_names_are_those_listed(module):
 
 def test_the_environment_variables_are_those_listed():
     source = "".join(path.read_text() for path in ROOT.glob("pla/**/*.py"))
-    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\(|_encode\()"(PLA_\w+)"', source))
+    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\(|_encode\(|_is_on\()"(PLA_\w+)"', source))
     assert read == set(re.findall(r"^\| `(PLA_\w+)`", API, re.MULTILINE))
 
 
