@@ -34,7 +34,7 @@ def test_the_public_names_are_those_listed(module):
 
 def test_the_environment_variables_are_those_listed():
     source = "".join(path.read_text() for path in ROOT.glob("pla/**/*.py"))
-    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\(|_encode\()"(PLA_\w+)"', source))
+    read = set(re.findall(r'(?:environ\.get\(|environ\[|getenv\(|_encode\(|_is_on\()"(PLA_\w+)"', source))
     assert read == set(re.findall(r"^\| `(PLA_\w+)`", API, re.MULTILINE))
 
 
@@ -46,6 +46,14 @@ def test_the_examples_of_decode_and_compile_run():
                 exec(example, names)
                 assert names["out"].isfinite().all()
     assert names["pages"].any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
+
+
+def test_the_example_of_speculative_decoding_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speculative.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    for pool in names["pools"]:
+        assert pool.flatten(1).any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
 
 
 def test_the_examples_of_fla_run():
