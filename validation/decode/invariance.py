@@ -17,6 +17,8 @@ from validation.harness.trial import Trial
 
 REPLAYS = 5
 
+PerStep = Callable[[Arguments], dict[str, Tensor]]
+
 
 def in_batches_of(*sizes: int) -> Script:
     """Serving the requests a few at a time must leave the bits that one call leaves."""
@@ -48,13 +50,18 @@ def _every_configuration(trial: Trial) -> None:
             trial.compare(problem, stage, returned, chosen, f"with {config} for {shape}")
 
 
-def _dependent_launch(trial: Trial) -> None:
+def dependent_launch(per_step: PerStep, pools: Sequence[str]) -> Script:
+    """`per_step` gives the tensors that each step brings, and `pools` names those that the steps share."""
+    return Script(partial(_dependent_launch, per_step, pools), captures=True)
+
+
+def _dependent_launch(per_step: PerStep, pools: Sequence[str], trial: Trial) -> None:
     """The case's calls are successive steps on the pools of the first. Eager and without `pdl`, they set the bits."""
     first = trial.problems[0]
     shared, *steps = stages = [Stage(problem.arguments) for problem in (first, *trial.problems)]
     trial.judge(first, shared, trial.call(shared.arguments | {"pdl": True}))
 
-    results = {name: x for name, x in named_tensors(shared.arguments).items() if name in POOLS}
+    results = {name: x for name, x in named_tensors(shared.arguments).items() if name in pools}
     for number, step in enumerate(steps, 1):
         results[f"the input of step {number}: v"] = _values(step.arguments)
         results[f"step {number}: out"] = step.arguments["out"]
@@ -72,7 +79,7 @@ def _dependent_launch(trial: Trial) -> None:
                 return False
         return True
 
-    chain = partial(_chain, trial, shared.arguments, [step.arguments for step in steps])
+    chain = partial(_chain, trial, per_step, shared.arguments, [step.arguments for step in steps])
     expected = outcome(partial(chain, False))
     # The launches queue up behind other work, or else each kernel would end before the host sends the next.
     with gpu.delayed_side_stream():
@@ -86,16 +93,16 @@ def _dependent_launch(trial: Trial) -> None:
                 break
 
 
-def _chain(trial: Trial, shared: Arguments, steps: Sequence[Arguments], pdl: bool) -> None:
+def _chain(trial: Trial, per_step: PerStep, shared: Arguments, steps: Sequence[Arguments], pdl: bool) -> None:
     # Back to back: the kernel just before, which releases this one early, writes the pools and this step's v.
     for step, following in zip(steps, (*steps[1:], steps[0]), strict=True):
-        trial.call(with_tensors(shared, per_request(step)) | {"out": _values(following), "pdl": pdl})
+        trial.call(with_tensors(shared, per_step(step)) | {"out": _values(following), "pdl": pdl})
 
     # One set of inputs is rewritten before each step. In turn, the slots and the activations are written last.
-    targets = per_request(shared)
+    targets = per_step(shared)
     names = [name for name in targets if name != "out"]
     for number, step in enumerate(steps):
-        sources = per_request(step)
+        sources = per_step(step)
         for name in reversed(names) if number % 2 else names:
             torch.mul(sources[name], 1, out=targets[name])  # unlike `copy_`, always a kernel
         trial.call(shared | {"out": step["out"], "pdl": pdl})
@@ -106,4 +113,4 @@ def _values(arguments: Arguments) -> Tensor:
 
 
 EVERY_CONFIGURATION = Script(_every_configuration, backend="cuda")
-DEPENDENT_LAUNCH = Script(_dependent_launch, captures=True)
+DEPENDENT_LAUNCH = dependent_launch(per_request, POOLS)

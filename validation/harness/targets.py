@@ -15,7 +15,11 @@ from pla.kernels.dispatch import BACKENDS
 from validation.harness.arguments import Arguments, named_tensors
 from validation.harness.definitions import CannotRunError, Operator
 
-_ACTIVATIONS_AND_POOLS = ("q", "x", "state", "final_state", "checkpoints.pool", "conv.state")
+_ACTIVATIONS_AND_POOLS = (
+    *("q", "x", "state", "final_state", "checkpoints.pool", "conv.state", "conv_state", "conv_windows"),
+    *("records.keys", "records.values", "records.decays", "records.betas"),
+    *("split_conv.state_q", "split_conv.windows_q"),
+)
 
 
 @dataclass(frozen=True)

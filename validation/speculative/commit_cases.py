@@ -48,7 +48,9 @@ def _golden() -> Iterator[Case]:
 def _forms() -> Iterator[Case]:
     yield case("forms/updates", PLAIN)
     yield case("forms/tracked-tree-conv", FULL)
-    yield case("forms/no-layer-axis-or-slots", PLAIN.but(without("slots"), slots=(0, 1, 2), layers=None, conv="sliding"))
+    yield case(
+        "forms/no-layer-axis-or-slots", PLAIN.but(without("slots"), slots=(0, 1, 2), layers=None, conv="sliding")
+    )
     yield case("forms/36-layers", FULL.but(layers=36, heads=(1, 1)))
     only_windows = FULL.but(ONLY_WINDOWS, channels=1000)
     yield case("forms/only-windows", only_windows, only_windows.but(accepted=(9, 0, 1), path=None))
@@ -86,7 +88,7 @@ def _edges() -> Iterator[Case]:
 
 
 def _layouts() -> Iterator[Case]:
-    unlike = (cast(FP16, "records.keys"), cast(torch.float64, "records.values"), cast(BF16, "records.decays"))
+    unlike = (cast(FP16, "records.keys"), cast(BF16, "records.values"), cast(BF16, "records.decays"))
     windows = (cast(torch.float32, "conv_windows"), normal(1.0, "conv_windows"), transposed(-1, -2, "conv_state"))
     yield case("records/unlike-dtypes", FULL.but(*unlike, *windows, pool_dtype=FP16))
     yield case("shapes/k96-v192", FULL.but(dims=(96, 192), rule="kda"))

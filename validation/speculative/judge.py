@@ -59,20 +59,14 @@ def _judge_buffers(
     for kind, names in {"conv_state": CONV_STATES, "conv_windows": CONV_WINDOWS}.items():
         if parts := list(filter(found.__contains__, names)):
             channels = [tensors[name].shape[-2] for name in parts]
-            for name, wanted in zip(
-                parts, expected[kind].flatten(0, -3).tensor_split(_edges(channels), 1), strict=True
-            ):
-                require_exact(verdict, name, tensors[name], found[name].index, wanted)
-
-
-def _edges(widths: Sequence[int]) -> list[int]:
-    return [sum(widths[:count]) for count in range(1, len(widths))]
+            for name, wanted in zip(parts, torch.split(expected[kind].flatten(0, -3), channels, 1), strict=True):
+                require_exact(verdict, name, tensors[name], found[name].where, wanted)
 
 
 def _judge_computed(
     verdict: Verdict, case: Case, name: str, buffer: Tensor, found: Destination, wanted: Tensor
 ) -> None:
-    actual, heads = buffer[found.index].view(wanted.shape), wanted.shape[1]
+    actual, heads = buffer[found.where].reshape(wanted.shape), wanted.shape[1]
     if layered := wanted.dim() == 5:
         actual, wanted, heads = actual.flatten(1, 2), wanted.flatten(1, 2), wanted.shape[2]
     floor = 0.0

@@ -48,7 +48,7 @@ def solve(arguments: Arguments) -> dict[str, Tensor]:
 
 
 def writes(arguments: Arguments) -> list[Region]:
-    regions = [Region(name, found.index) for name, found in destinations(arguments, route(arguments)).items()]
+    regions = [Region(name, found.where) for name, found in destinations(arguments, route(arguments)).items()]
     return [Region("out"), *regions] if "out" in arguments else regions
 
 

@@ -4,7 +4,7 @@ import random as host_random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ RESULTS = ("out", "state", "records")
 
 Form = Literal["output", "table", "snapshots", "replay", "folded"]
 Table = Sequence[Sequence[int]]
+_Self = TypeVar("_Self", bound="_Drafts")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class _Drafts(Recipe):
     conv: Literal["packed", "sliding", "split"] | None = None
     scratch_rows: Sequence[int] | None = None
 
-    def of(self, requests: int) -> Any:
+    def of(self: _Self, requests: int) -> _Self:
         """With this many requests, of every length."""
         return self.but(lengths=list(islice(cycle(range(self.window, 0, -1)), requests)))
 

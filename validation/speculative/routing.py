@@ -45,9 +45,9 @@ class Request:
 
 
 class Destination(NamedTuple):
-    """`tensor[index]` is what the call writes to one argument, in the order of `places`."""
+    """`tensor[where]` is what the call writes to one argument, in the order of `places`."""
 
-    index: tuple[Tensor, ...]
+    where: tuple[Tensor, ...]
     places: list[tuple[int, ...]]
     requests: list[int]
 
@@ -133,7 +133,9 @@ def _note_commit(request: Request, indices: _Indices) -> None:
     track_slot = indices.get("track_slots", n, -1)
     track_step = indices.get("track_steps", n) if indices.in_pool(track_slot) else -1
     if request.record_row is not None and entries:
-        request.writes["state"] = {(track_slot,): i for i, entry in enumerate(entries) if entry == track_step}
+        for position, entry in enumerate(entries):
+            if entry == track_step:
+                request.writes["state"][track_slot,] = position
         request.writes["state"][request.slot,] = len(entries) - 1
     if request.window_row is not None:
         if (last := indices.get("window_steps", n)) is None:

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
-from validation.harness.definitions import Case, Size
+from pla.reference import Records, UpdateRing
+from validation.harness.arguments import Arguments
+from validation.harness.definitions import Case, Random, Size
 from validation.harness.layouts import cast, expanded, misaligned, side_by_side, spaced, transposed
 from validation.prefill.options import changed, given, offsets, raw_gates, raw_qk, without
 from validation.prefill.recipe import STATE_SIZE
@@ -170,8 +172,9 @@ def _layouts(base: Verify) -> Iterator[Case]:
     pitched = (V_LAST_SNAPSHOTS, transposed(0, 1, "snapshots"), transposed(0, 1, "state"))
     yield case("pools/snapshots-v-last", base.but(*pitched, form="snapshots", tree=True, heads=(1, 1)))
     paged = base.but(side_by_side("state", *UPDATES, gap=4), form="folded", capacity=7, heads=(30, 30), lengths=(3,))
-    yield case("records/a-ring-in-the-pool's-pages", paged)
-    unlike = (cast(FP16, "records.keys"), cast(torch.float64, "records.values"), cast(BF16, "records.decays"))
+    yield case("records/in-the-pool's-pages", paged)
+    yield case("records/update-ring", base.but(_into_a_ring, form="replay"))
+    unlike = (cast(FP16, "records.keys"), cast(BF16, "records.values"), cast(BF16, "records.decays"))
     yield case("records/unlike-dtypes", base.but(*unlike, form="folded", pool_dtype=FP16, gate_dtype=torch.float64))
     yield case("shapes/k256-v256", base.but(dims=(256, 256), form="snapshots", tree=True, lengths=(4,)))
 
@@ -188,6 +191,11 @@ def _layouts(base: Verify) -> Iterator[Case]:
     yield case("views/token-axis-inside", base.but(*inside, form="table", heads=(2, 4)))
     awkward = (misaligned("q", "state"), spaced("k", "v", "snapshots"))
     yield case("views/awkward-qkv-and-pools", base.but(*awkward, form="snapshots"))
+
+
+def _into_a_ring(arguments: Arguments, random: Random) -> None:
+    ring = UpdateRing.for_pool(arguments["state"], "gdn")
+    arguments["records"] = Records(ring.keys, ring.updates, ring.decays)
 
 
 def _convolution(base: Verify) -> Iterator[Case]:
