@@ -26,6 +26,8 @@ def call(kernel, name, change=lambda arguments: arguments):
     return arguments
 
 call("gdn_prefill", "checkpoints/in-the-pool")
+call("kda_prefill", "lengths/15")
+call("lightning_prefill", "lengths/15")
 earlier = call("gdn_decode", "padding/slot-zero")
 call("kda_decode", "pools/unlike-final-state")
 call("lightning_decode", "options/none")
@@ -33,6 +35,10 @@ call("gdn_layer_step", "conv/strided")
 call("kda_layer_step", "ring/v-last-bf16")
 call("flush_ring", "ring/padding")
 call("causal_conv_prefill", "pools/recycled-slots")
+call("gdn_verify", "forms/folded-tree-conv")
+call("kda_verify", "conv/split")
+call("lightning_verify", "forms/table")
+call("commit_drafts", "forms/tracked-tree-conv")
 call("gdn_decode", "padding/slot-zero", lambda arguments: arguments | {"out": earlier["out"]})
 call("gdn_decode", "options/scale", widened)
 """
@@ -79,7 +85,7 @@ def test_a_right_output_left_in_the_dump_hides_nothing(cli, dumps, tmp_path, mon
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
-@pytest.mark.parametrize(("index", "status"), [(1, "passed"), (-1, "declined")], ids=["bf16", "float64"])
+@pytest.mark.parametrize(("index", "status"), [(3, "passed"), (-1, "declined")], ids=["bf16", "float64"])
 def test_the_interpreter_replays_a_dump_and_declines_float64(cli, dumps, index, status):
     code, out, _ = cli("--case", dumps[index])
     assert (code, outcomes(out)) == (0, {("gdn_decode", "reference"): "passed", ("gdn_decode", "triton"): status})
@@ -92,7 +98,7 @@ def test_a_replay_that_cannot_be_made_exits_with_2(cli, dumps, tmp_path):
         ((damaged,), "damaged"),
         ((tmp_path / "missing",), "cannot read"),
         ((tmp_path,), "cannot read"),
-        ((dumps[1], "--kernel", "kda_decode"), "holds a call of gdn_decode"),
+        ((dumps[3], "--kernel", "kda_decode"), "holds a call of gdn_decode"),
         ((dumps[1], "--match", "ring/"), "already says which call"),
     ):
         code, out, err = cli("--case", *argv)

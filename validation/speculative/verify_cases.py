@@ -109,7 +109,7 @@ def _edges(base: Verify) -> Iterator[Case]:
     counts = (0, -1, 5, 2**31 - 1, -(2**31))
     for name in ("table", "folded"):
         yield case(f"edges/accepted-{name}", every[name].of(5).but(accepted=counts))
-    bad = ([3, 1, 2, 3], [-1, -5, 0, 99], [0, 0, -(2**31), 1])
+    bad = ([3, 1, 2, 3], [-1, -5, -1, 99], [0, 0, -(2**31), 1])
     yield case("edges/bad-parents", every["snapshots-tree"].but(lengths=(4, 4, 4), parents=bad))
 
 
