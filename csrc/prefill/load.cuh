@@ -8,6 +8,7 @@
 namespace pla::prefill {
 
 // How each kind of block is supplied with a chunk. `look_ahead` comes before its stage is free, and `supply` after.
+// The latter also stores the `finished` output: after the requests, if those are what the block waits for.
 template <typename Config>
 struct Supplier {
   ChunkGates<Config::kRule == kGdn> gates;
@@ -19,13 +20,18 @@ struct Supplier {
 
   // The value buffer that came free is for an earlier chunk.
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
-                                         Turn<Config> turn) {
+                                         Turn<Config> turn, Box finished) {
     constexpr int kValueLag = Config::kStages - kValueStages;
-    if (schedule.chunk.length && ptx::elect_one())
-      request_keys_and_queries(params, shared, turn, schedule.chunk.load_box, schedule.key_head);
-    if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
+    const Chunk& chunk = schedule.chunk;
+    ptx::Barrier& loaded = shared.loaded[turn.stage()];
+    if (chunk.length && ptx::elect_one())
+      request_tiles(shared.ring.readout(turn), params, chunk.load_box, schedule.key_head, loaded);
+    store_output(params, shared, turn, finished);
     gates.publish(params, shared.ring.coefficients(turn));
-    shared.loaded[turn.stage()].arrive_as_warp();
+    loaded.arrive_as_warp();
+    if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
+    // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
+    if (chunk.length && ptx::elect_one()) prefetch_values<Config>(params, chunk.load_box);
   }
 };
 
@@ -35,8 +41,8 @@ struct Supplier<Config> {
   __device__ __forceinline__ void look_ahead(const Params&, const Schedule<Config>&) {}
 
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
-                                         Turn<Config> turn) {
-    __syncwarp();
+                                         Turn<Config> turn, Box finished) {
+    store_output(params, shared, turn, finished);
     request_values(params, shared, turn);
     if (turn.count > 0) {
       const Turn<Config> previous = {turn.count - 1};
@@ -64,7 +70,8 @@ struct Supplier<Config> {
   }
 
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
-                                         Turn<Config> turn) {
+                                         Turn<Config> turn, Box finished) {
+    store_output(params, shared, turn, finished);
     if (schedule.chunk.length && ptx::elect_one()) request_record(shared, turn, *record);
     for (ptx::Barrier* barriers : {shared.prepared, shared.inverted, shared.loaded})
       barriers[turn.stage()].arrive_as_warp();
@@ -85,12 +92,15 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     }
     supplier.look_ahead(params, schedule);
 
+    Box finished = box_at(0, 0, 0, 0);
     if (turn.count >= Config::kStages) {
       if (shared.chunk[turn.stage()].flags & Chunk::kEnd) break;
-      store_output(params, shared, {turn.count - Config::kStages});
+      finished = shared.chunk[turn.stage()].store_box;
+      shared.scanned[turn.stage()].wait(turn.phase() ^ 1);
+      __syncwarp();
     }
     if (ptx::elect_one()) shared.chunk[turn.stage()] = chunk;
-    supplier.supply(params, schedule, shared, turn);
+    supplier.supply(params, schedule, shared, turn, finished);
   }
   ptx::tma_wait_store_reads();
 }

@@ -24,14 +24,6 @@ __device__ __forceinline__ void prefetch_values(const Params& params, Box box) {
 }
 
 template <typename Config>
-__device__ __forceinline__ void request_keys_and_queries(const Params& params, Shared<Config>& shared,
-                                                         Turn<Config> turn, Box value_box, int key_head) {
-  request_tiles(shared.ring.readout(turn), params, value_box, key_head, shared.loaded[turn.stage()]);
-  // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
-  prefetch_values<Config>(params, value_box);
-}
-
-template <typename Config>
 __device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
   const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
@@ -47,14 +39,14 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
   loaded.arrive_as_warp();
 }
 
+// Of the chunk that has left this turn's stage.
 template <typename Config>
-__device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
-  const Chunk chunk = shared.chunk[turn.stage()];
-  shared.scanned[turn.stage()].wait(turn.phase());
-  if (chunk.length && ptx::elect_one()) {
+__device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn, Box box) {
+  static_assert(Config::kStages % kValueStages == 0);
+  if (box.length() && ptx::elect_one()) {
 #pragma unroll
     for (int panel = 0; panel < Config::kScanGroups; ++panel) {
-      ptx::tma_store(params.out_map, chunk.store_box.panel(panel), &shared.values[turn.value_stage()][panel]);
+      ptx::tma_store(params.out_map, box.panel(panel), &shared.values[turn.value_stage()][panel]);
     }
     ptx::tma_commit_stores();
   }
