@@ -66,7 +66,7 @@ def _prepare(
     results = [first() for _ in range(checked_steps)]
     gpu.synchronize()
     errors = (0.0, 0.0) if contender.yardstick else judge(results[-1])
-    if mismatch := disagreement(*errors):
+    if mismatch := disagreement(*errors, contender.agreement_limit):
         return mismatch
 
     calls = [first, *map(contender.bind, layers[1:])]

@@ -12,8 +12,8 @@ from validation.bench.report import Untimed
 AGREEMENT_LIMIT = 0.02
 
 
-def disagreement(out_error: float, state_error: float) -> Untimed | None:
-    if max(out_error, state_error) <= AGREEMENT_LIMIT:
+def disagreement(out_error: float, state_error: float, limit: float = AGREEMENT_LIMIT) -> Untimed | None:
+    if max(out_error, state_error) <= limit:
         return None
     return Untimed("mismatch", f"off the reference by {out_error:.2%} (output) and {state_error:.2%} (state)")
 

@@ -1,6 +1,7 @@
 """The decode grids: who takes part in each, and the targets that it is to show."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -29,6 +30,8 @@ _HEADS = {"gdn": (Heads(16, 32), Heads(2, 8)), "kda": (Heads(12, 12), Heads(96, 
 _BATCHES = (1, 8, 32, 128, 256)
 _RING_CAPACITY = 7
 _HOST_LIMIT_US = 25.0
+# That chain rounds to bf16 between its stages, and its norm magnifies the error of a head whose output is near zero.
+_UNFUSED_LIMIT = 0.05
 _NO_LOSS = 0.99  # two timings of one graph can differ by this much
 
 
@@ -114,7 +117,10 @@ def _layer(rule: Rule) -> Grid[DecodeInputs]:
         Target("cuda", ["unfused"], 1.25, 8, 8),
         Target("cuda", ["unfused"], 1.0),
     ]
-    contenders = {**_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"), "unfused": unfused}
+    contenders = {
+        **_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"),
+        "unfused": replace(unfused, agreement_limit=_UNFUSED_LIMIT),
+    }
     # The second step shows whether the first updated the convolution's state.
     return _grid("layer", Problem(rule, layer=True, checked_steps=2), contenders, targets)
 

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from validation.bench.checks import AGREEMENT_LIMIT
 from validation.bench.report import Target
 from validation.bench.shapes import Batch, Heads
 
@@ -46,6 +47,7 @@ class Contender(Generic[Inputs]):
     cycle: int = 1
     # A yardstick moves the same bytes but computes something else, so it is not checked.
     yardstick: bool = False
+    agreement_limit: float = AGREEMENT_LIMIT
     # In place of the grid's, if it keeps other states.
     make_judge: Callable[[Inputs], Judge] | None = None
     # What a layer keeps between calls beyond its requests' states. It counts as scratch.

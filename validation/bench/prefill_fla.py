@@ -1,5 +1,6 @@
 """FLA as a contender in the prefill grids."""
 
+import gc
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -34,6 +35,7 @@ def contender(
     def tune(heads: Heads, device: torch.device) -> None:
         """FLA tunes on the first batch that it sees of a head shape. Make that a typical one, whichever rows run."""
         make_call(make_inputs(heads, _TUNING_BATCH, device))()
+        gc.collect()  # or the tuner's tensors would be freed while the first row's scratch is measured
 
     def bind_tuned(x: PrefillInputs) -> Call:
         fla_settings.keep_calls()
