@@ -68,7 +68,7 @@ struct Convolution {
 };
 
 struct SpeculativeArguments {
-  Int is_commit, requests, layers, value_heads, streaming, pdl;
+  Int is_commit, requests, layers, value_heads, pdl;
   RowChoice slots;
   View<5> state;  // [layers, slots, HV, V, K]; a commit of conv windows alone has none
   Accepted accepted;

@@ -53,8 +53,7 @@ __device__ __forceinline__ void commit_head(const Params& params, ptx::Barrier& 
     replay.gather(count);
     __syncthreads();
     state_arrived.wait(0);
-    replay.apply<false>(count, address(call.state, place.layer, tracks ? track_slot : slot, place.head), pitch,
-                        params.policy);
+    replay.apply<false>(count, address(call.state, place.layer, tracks ? track_slot : slot, place.head), pitch);
     if (!tracks) return;
     __syncthreads();
   }

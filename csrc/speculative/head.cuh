@@ -10,6 +10,9 @@ using Stored = PLA_STORED;
 constexpr bool kKeysLast = PLA_KEYS_LAST;
 constexpr int kLineBytes = kHeadDim * sizeof(Stored);
 
+// All other layers run before a written state is read again, so it is first in line to leave L2.
+constexpr ptx::CachePolicy kStatePolicy = ptx::CachePolicy::kEvictFirst;
+
 // Four neighbours in a line.
 using StoredQuad = std::conditional_t<sizeof(Stored) == 4, uint4, uint2>;
 
@@ -86,8 +89,8 @@ __device__ __forceinline__ void project(const Probe* probes, float2 (&products)[
     Quad lines[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      lines[i] = widen(kKeysLast ? resident_quad(row_quad() * 4 + i, key_quad)
-                                 : resident_quad(key_quad * 4 + i, row_quad()));
+      lines[i] =
+          widen(kKeysLast ? resident_quad(row_quad() * 4 + i, key_quad) : resident_quad(key_quad * 4 + i, row_quad()));
     }
     const auto accumulate = [&](Quad& sums, const Quad factors) {
 #pragma unroll
@@ -156,12 +159,12 @@ class Tile {
 
   // With kKeep, the head in shared memory becomes what was stored.
   template <bool kKeep = false>
-  __device__ __forceinline__ void store(char* head, int64_t pitch, ptx::CachePolicy policy) const {
+  __device__ __forceinline__ void store(char* head, int64_t pitch) const {
     char* to = head + first_line_ * pitch + lane_index() * sizeof(StoredQuad);
 #pragma unroll
     for (int line = 0; line < kLines; ++line, to += pitch) {
       const StoredQuad bits = round_for_pool(lines_[line]);
-      ptx::store(reinterpret_cast<StoredQuad*>(to), bits, policy);
+      ptx::store(reinterpret_cast<StoredQuad*>(to), bits, kStatePolicy);
       if constexpr (kKeep) resident_quad(first_line_ + line, lane_index()) = bits;
     }
   }

@@ -47,7 +47,6 @@ inline Layout plan_shared_memory(const SpeculativeArguments& call) {
 
 struct Params {
   Layout layout;
-  ptx::CachePolicy policy;  // of the states that are written
   Activation activation;
   float scale, norm_eps;
   int blocks_per_request, heads_per_key;
@@ -80,7 +79,6 @@ inline Params make_params(SpeculativeArguments call) {
   count_strides_in_bytes(call.conv.window_rows.indices);
   for (ConvPart& part : call.conv.parts) count_strides_in_bytes(part.weight, part.bias, part.state, part.windows);
   return {.layout = call.state.data ? plan_shared_memory(call) : Layout{},
-          .policy = call.streaming ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kEvictNormal,
           .activation = Activation(drafts.gate),
           .scale = static_cast<float>(drafts.scale),
           .norm_eps = static_cast<float>(drafts.norm_eps),

@@ -72,7 +72,7 @@ class Replay {
 
   // The small terms are summed first, so the state is rounded once.
   template <bool kKeep>
-  __device__ __forceinline__ void apply(int count, char* head, int64_t pitch, ptx::CachePolicy policy) const {
+  __device__ __forceinline__ void apply(int count, char* head, int64_t pitch) const {
 #pragma unroll 1
     for (int index = 0; index < Tile::kCount; ++index) {
       Tile start(index);
@@ -82,7 +82,7 @@ class Replay {
 #pragma unroll 1
       for (int j = 0; j < count; ++j) tile.add_outer(shared_.update(j), shared_.carried_key(j));
       tile.add_decayed(start, shared_.carry_high());
-      tile.store<kKeep>(head, pitch, policy);
+      tile.store<kKeep>(head, pitch);
     }
   }
 

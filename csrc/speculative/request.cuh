@@ -8,8 +8,7 @@ namespace pla::speculative {
 
 class RawRow {
  public:
-  __device__ __forceinline__ RawRow(const RowChoice& rows, int request, int column = 0,
-                                    bool wanted = lane_index() == 0)
+  __device__ __forceinline__ RawRow(const RowChoice& rows, int request, int column = 0, bool wanted = lane_index() == 0)
       : rows_(rows), index_(rows.indices, request, request, column, wanted) {}
 
   __device__ __forceinline__ int decode_for_lane() const {

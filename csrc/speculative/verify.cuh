@@ -40,10 +40,10 @@ __device__ __forceinline__ void save_states(const Params& params, const Place& p
       }
       const int row = __shfl_sync(kAllLanes, lane_save_row, token);
       if (row != kNoRow) {
-        tile.store(address(drafts.saves, row, token, place.head), line_pitch(drafts.saves), params.policy);
+        tile.store(address(drafts.saves, row, token, place.head), line_pitch(drafts.saves));
       }
     }
-    if (drafts.update_state) tile.store(starting_head, line_pitch(params.call.state), params.policy);
+    if (drafts.update_state) tile.store(starting_head, line_pitch(params.call.state));
   }
 }
 
@@ -99,7 +99,7 @@ __device__ __forceinline__ void verify_head(const Params& params, ptx::Barrier& 
     const bool exists = token < span.length;
     publish_probes<true>(shared, exists ? group.prepare() : Token{}, token, exists, tree.ancestors(token));
     state_arrived.wait(0);
-    if (folds_now) replay.apply<true>(path.count, head, line_pitch(call.state), params.policy);
+    if (folds_now) replay.apply<true>(path.count, head, line_pitch(call.state));
     if (!span.length) return;  // only now, since the copy must land while the shared memory is this block's
     __syncthreads();
     float2 products[kGroup];

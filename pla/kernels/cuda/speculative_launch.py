@@ -67,7 +67,7 @@ _CONV = abi.layout(
     **{f"parts[{index}]": _CONV_PART for index in range(3)},
 )
 ARGUMENTS = abi.layout(
-    **dict.fromkeys(("is_commit", "requests", "layers", "value_heads", "streaming", "pdl"), "q"),
+    **dict.fromkeys(("is_commit", "requests", "layers", "value_heads", "pdl"), "q"),
     slots=_ROW_CHOICE,
     state=abi.view_layout(5),
     accepted=_ACCEPTED,
@@ -107,11 +107,6 @@ def launcher_of(call: VerifyCall | CommitCall) -> Launcher:
     return LAUNCHERS[(torch.float32, True) if state is None else (state.dtype, state.stride(-1) == 1)]
 
 
-def streams(call: VerifyCall | CommitCall) -> bool:
-    """Whether the states that it writes are first in line to leave L2. The bits are the same either way."""
-    return False
-
-
 def load(call: VerifyCall | CommitCall) -> None:
     launcher_of(call).load()
 
@@ -134,7 +129,7 @@ def run(call: VerifyCall | CommitCall) -> None:
 def verify_arguments(call: VerifyCall, convolved: Tensor | None) -> bytes:
     pdl = pdl_by_default() if call.pdl is None else call.pdl
     return _pack(
-        *(False, call.sequences, 1, call.out.shape[1], streams(call), pdl),
+        *(False, call.sequences, 1, call.out.shape[1], pdl),
         *_row_choice(call.initial),
         *_layered(call.state, 5),
         *_accepted(call.fold),
@@ -149,7 +144,7 @@ def commit_arguments(call: CommitCall) -> bytes:
     layers = next(pool.shape[0] for pool in (call.state, call.conv_state) if pool is not None)
     value_heads = 0 if call.state is None else call.state.shape[2]
     return _pack(
-        *(True, call.sequences, layers, value_heads, streams(call), False),
+        *(True, call.sequences, layers, value_heads, False),
         *_row_choice(call.rows),
         *_layered(call.state, 5),
         *_accepted(call.accepted),
