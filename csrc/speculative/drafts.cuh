@@ -61,6 +61,9 @@ class DraftGroup {
     return token;
   }
 
+  // In the thread's own row.
+  __device__ __forceinline__ float value(int place) const { return values_[place].decode(drafts_.q.dtype); }
+
   // Called by the whole block, with the products of the probes.
   __device__ __forceinline__ void finish(const Shared& shared, const Tree& tree, const float2 (&products)[kGroup],
                                          Quad (&warp_squares)[kGroup]) const {
@@ -69,7 +72,7 @@ class DraftGroup {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i, record += records_.values.stride[3]) {
       if (!exists(i)) break;
-      const float value = values_[i].decode(drafts_.q.dtype);
+      const float value = this->value(i);
       const auto [update, output] =
           solve(shared, first_ + i, i, tree.ancestors(first_ + i), products[i], value, drafts_.beta.data);
       outputs[i] = __fmul_rn(params_.scale, output);

@@ -46,13 +46,15 @@ __device__ __forceinline__ void set_up_arrival(ptx::Barrier& arrived) {
   }
 }
 
+// Its first `kLines` lines, a multiple of 32.
+template <int kLines = kHeadDim>
 __device__ __forceinline__ void request_head(const char* head, int64_t pitch, ptx::Barrier& arrived) {
   if (warp_index()) return;
-  if (lane_index() == 0) arrived.expect_bytes(kHeadDim * kLineBytes);
+  if (lane_index() == 0) arrived.expect_bytes(kLines * kLineBytes);
   arrived.arrive_as_warp();
   const int lines = pitch == kLineBytes ? 32 : 1;  // of one copy
 #pragma unroll 1
-  for (int line = 0; line < kHeadDim; line += lines) {
+  for (int line = 0; line < kLines; line += lines) {
     char* to = dynamic_shared() + line * kLineBytes;
     if (ptx::elect_one()) ptx::tma_load(to, head + line * pitch, lines * kLineBytes, arrived);
   }

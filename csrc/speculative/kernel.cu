@@ -8,7 +8,8 @@
 //   solve     each token's u and o, from those and its overlaps with its ancestors    overlaps.cuh
 //   save      S = S * exp(g) + outer(u, k) for each token, if its state is wanted     verify.cuh
 //
-// so the state is read once, and a tree costs no more than a chain unless its states are saved.
+// so the state is read once, and a tree costs no more than a chain unless its states are saved. A chain that saves
+// its states to a k-last pool has a kernel of its own, which starts storing sooner: chain.cuh.
 //
 // Who waits for whom. Blocks share nothing that is written: a head's records belong to its block, which meets between
 // reading the old ones and writing the new. For each four tokens it meets when their keys and decays are in shared
@@ -22,6 +23,7 @@
 #include <atomic>
 
 #include "ptx/launch.cuh"
+#include "speculative/chain.cuh"
 #include "speculative/commit.cuh"
 #include "speculative/verify.cuh"
 
@@ -36,6 +38,13 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void verify_kernel(const
   set_up_arrival(state_arrived);
   ptx::wait_for_earlier_kernels();
   verify_head(params, state_arrived, warp_squares);
+}
+
+__global__ __launch_bounds__(kThreads, 5) void chain_kernel(const __grid_constant__ Params params) {
+  __shared__ ptx::Barrier state_arrived;
+  set_up_arrival(state_arrived);
+  ptx::wait_for_earlier_kernels();
+  if constexpr (kKeysLast) verify_band(params, state_arrived);
 }
 
 __global__ __launch_bounds__(kThreads, kResidentBlocks) void commit_kernel(const __grid_constant__ Params params) {
@@ -59,7 +68,7 @@ inline cudaError_t raise_shared_memory_limits() {
   if (const cudaError_t error = cudaGetDevice(&device)) return error;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (raised_on & bit) return cudaSuccess;
-  for (const auto kernel : {verify_kernel, commit_kernel}) {
+  for (const auto kernel : {verify_kernel, chain_kernel, commit_kernel}) {
     const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
     if (error) return error;
   }
@@ -68,9 +77,9 @@ inline cudaError_t raise_shared_memory_limits() {
 }
 
 inline cudaError_t launch(void (*kernel)(Params), Params& params, int blocks_per_request, int shared_bytes,
-                          cudaStream_t stream) {
+                          cudaStream_t stream, int bands = 1) {
   const SpeculativeArguments& call = params.call;
-  const int64_t blocks = int64_t{call.requests} * blocks_per_request;
+  const int64_t blocks = int64_t{call.requests} * blocks_per_request * bands;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   params.blocks_per_request = blocks_per_request;
   cudaLaunchAttribute dependent = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
@@ -104,6 +113,10 @@ inline cudaError_t run(const SpeculativeArguments& call, cudaStream_t stream) {
   if (conv_blocks) {
     if (const cudaError_t error = launch(conv_kernel, params, conv_blocks, 0, stream)) return error;
     take_inputs_from(params.call.conv.convolved, params.call.drafts);
+  }
+  if (is_saved_chain(call.drafts)) {
+    const int shared_bytes = Band::kBytes + in_whole_groups(call.drafts.window) * sizeof(ChainToken);
+    return launch(chain_kernel, params, call.value_heads, shared_bytes, stream, Band::kCount);
   }
   return launch(verify_kernel, params, call.value_heads, params.layout.bytes, stream);
 }

@@ -9,6 +9,8 @@ namespace pla::speculative {
 
 constexpr int kGroup = kThreads / 32;  // tokens that are worked on together, one to a warp
 
+inline int in_whole_groups(int tokens) { return (tokens + kGroup - 1) / kGroup * kGroup; }
+
 struct Vector {
   Quad quads[kHeadDim / 4];
 
@@ -32,7 +34,7 @@ inline Layout plan_shared_memory(const SpeculativeArguments& call) {
   const int entries = call.accepted.most, solved_entries = call.records.betas.data ? entries : 0;
   Layout layout = {.bytes = kHeadDim * kHeadDim * float_bytes(call.state.dtype)};
   const auto take = [&](int count, int size = sizeof(Vector)) { return (layout.bytes += count * size) - count * size; };
-  layout.tokens = (std::max<int>(call.drafts.window, solved_entries) + kGroup - 1) / kGroup * kGroup;
+  layout.tokens = in_whole_groups(std::max<int>(call.drafts.window, solved_entries));
   layout.keys = take(layout.tokens);
   layout.decays = take(layout.tokens);
   layout.updates = take(std::max(layout.tokens, entries));
@@ -90,10 +92,8 @@ inline Params make_params(SpeculativeArguments call) {
 struct Place {
   uint32_t layer, request, head;
 
-  __device__ __forceinline__ Place(const Params& params, uint32_t layer_index)
-      : layer(layer_index),
-        request(blockIdx.x / params.blocks_per_request),
-        head(blockIdx.x % params.blocks_per_request) {}
+  __device__ __forceinline__ Place(const Params& params, uint32_t layer_index, uint32_t block = blockIdx.x)
+      : layer(layer_index), request(block / params.blocks_per_request), head(block % params.blocks_per_request) {}
 };
 
 __device__ __forceinline__ char* dynamic_shared() {

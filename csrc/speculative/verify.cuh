@@ -14,6 +14,15 @@ __device__ __forceinline__ void clear_outputs(const View<3>& out, const Place& p
   }
 }
 
+__device__ __forceinline__ void clear_unverified(const SpeculativeArguments& call, const Place& place,
+                                                 const Span& span) {
+  const Drafts& drafts = call.drafts;
+  clear_outputs(drafts.out, place, span.begin + span.length, span.end, 1);
+  // The requests share out the tokens that belong to none.
+  clear_outputs(drafts.out, place, place.request, span.first_of_all, call.requests);
+  clear_outputs(drafts.out, place, span.end_of_all + place.request, drafts.tokens, call.requests);
+}
+
 // Writes the state after each token. A token that does not follow its parent starts again from the resident head.
 __device__ __forceinline__ void save_states(const Params& params, const Place& place, const Tree& tree, int length,
                                             int lane_save_row, char* starting_head) {
@@ -76,10 +85,7 @@ __device__ __forceinline__ void verify_head(const Params& params, ptx::Barrier& 
   const bool folds = record_row != kNoRow && path.count;
   const RawParents raw_parents(drafts, request);
   const RawRow raw_save_row(drafts.save_rows, request, lane_index(), lane_index() < drafts.window);
-  clear_outputs(drafts.out, place, span.begin + span.length, span.end, 1);
-  // The requests share out the tokens that belong to none.
-  clear_outputs(drafts.out, place, request, span.first_of_all, call.requests);
-  clear_outputs(drafts.out, place, span.end_of_all + request, drafts.tokens, call.requests);
+  clear_unverified(call, place, span);
   if (slot == kNoRow) return;
 
   const Shared shared(params);
