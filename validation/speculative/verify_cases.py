@@ -85,6 +85,7 @@ def _windows(base: Verify) -> Iterator[Case]:
         yield case(f"windows/1-to-16-{name}", every[name].but(window=16).of(16))
     if base.leads:
         yield case("windows/1", every["folded"].but(window=1, lengths=(1, 0, 1), accepted=(1, 1, 0)))
+        yield case("windows/4-of-40-columns", every["table"].but(capacity=40, accepted=(40, 33, 32)))
         yield case("windows/7-of-8-steps", every["table"].but(window=7, capacity=8, lengths=(7, 5), accepted=(8, 3)))
         # Every token is the root's child; then two chains that take turns; then the deepest tree.
         shapes = ([-1, *[0] * 15], [-1, 0, *range(14)], list(range(-1, 15)))
@@ -169,6 +170,9 @@ def _options(base: Verify) -> Iterator[Case]:
 
 def _layouts(base: Verify) -> Iterator[Case]:
     yield case("pools/table-v-last-bf16", base.but(V_LAST, form="table", pool_dtype=BF16, heads=(12, 12), lengths=(4,)))
+    yield case("pools/table-bf16", base.but(form="table", pool_dtype=BF16))
+    heads_inside = transposed(-2, -3, "state", "snapshots")
+    yield case("pools/heads-inside-rows", base.but(heads_inside, form="snapshots", heads=(1, 2)))
     pitched = (V_LAST_SNAPSHOTS, transposed(0, 1, "snapshots"), transposed(0, 1, "state"))
     yield case("pools/snapshots-v-last", base.but(*pitched, form="snapshots", tree=True, heads=(1, 1)))
     paged = base.but(side_by_side("state", *UPDATES, gap=4), form="folded", capacity=7, heads=(30, 30), lengths=(3,))
@@ -219,6 +223,7 @@ def _convolution(base: Verify) -> Iterator[Case]:
 def _values(base: Verify) -> Iterator[Case]:
     # Activated gates, so that the values are the ones written here.
     kinds = {"tree": base.but(form="snapshots", tree=True), "folded": base.but(form="folded")}
+    kinds["chain"] = base.but(form="snapshots")
     for name, recipe in kinds.items():
         strong = [recipe.but(filled(g=g)) for g in (-6.0, -20.0, -100.0)]
         strong.append(recipe.but(filled(1, g=-math.inf), scaled(state=1e6)))
