@@ -333,7 +333,7 @@ def gdn_verify(
     or `records`. The other arguments are those of `gdn_prefill` and `gdn_layer_step`.
 
     Args:
-        window: the most tokens of a request, 1 to 16. Without `cu_seqlens`, every request has as many.
+        window: the most tokens of a request, 1 to 32. Without `cu_seqlens`, every request has as many.
         slots: `[N]`, or a slot table `[N, S]`: the state after token t goes to row `slots[n, t]`.
         parents: `[N, >= window]`, for a tree: the earlier token that token t continues from.
         accepted: `[N]` counts of the last step. With a slot table, the start is row `slots[n, accepted[n] - 1]`.

@@ -44,7 +44,7 @@ def assert_refused(operator, flat, argument, fragment):
 @pytest.mark.parametrize(
     ("form", "changes", "argument", "fragment"),
     [
-        ("folded", {"window": 17}, "window", "1 to 16"),
+        ("folded", {"window": 33}, "window", "1 to 32"),
         ("folded", {"window": 3.0}, "window", "an int"),
         ("folded", {"window": 2, "cu_seqlens": None}, "q", "whole windows"),
         ("folded", {"parents": zeros(3, 2).int()}, "parents", "3 tokens, got 2"),

@@ -7,7 +7,6 @@
 namespace pla::speculative {
 
 constexpr int kHistoryTaps = 3;
-constexpr int kMaxWindow = 16;
 
 // A channel's last inputs, oldest first.
 struct RawHistory {
@@ -30,9 +29,9 @@ __device__ __forceinline__ void restore_window(const ConvPart& part, int layer, 
   }
 }
 
-// A block takes the channels of one head of q, k or v. `inputs` has the history and then the tokens, and a thread
-// touches only its own column.
-__device__ __forceinline__ void convolve_head(const Params& params, Vector (&inputs)[kHistoryTaps + kMaxWindow]) {
+// A block takes the channels of one head of q, k or v. Shared memory has a vector for each tap of the history and then
+// for each token, and a thread touches only its own column.
+__device__ __forceinline__ void convolve_head(const Params& params) {
   const SpeculativeArguments& call = params.call;
   const Drafts& drafts = call.drafts;
   const Place place(params, 0);
@@ -58,6 +57,7 @@ __device__ __forceinline__ void convolve_head(const Params& params, Vector (&inp
   if (path.count && row != kNoRow && last < call.conv.steps) restore_window(part, 0, row, last, slot, channel);
 
   const RawHistory history(address(part.state, 0, slot, channel), part.state.stride[3], part.state.dtype);
+  Vector* inputs = reinterpret_cast<Vector*>(dynamic_shared());
   const auto input = [&](int token) -> float& { return inputs[kHistoryTaps + token][threadIdx.x]; };
 #pragma unroll 1
   for (int first = 0; first < span.length; first += kGroup) {

@@ -54,10 +54,9 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks) void commit_kernel(const
 }
 
 __global__ __launch_bounds__(kThreads) void conv_kernel(const __grid_constant__ Params params) {
-  __shared__ Vector inputs[kHistoryTaps + kMaxWindow];
   ptx::wait_for_earlier_kernels();
   ptx::release_dependents();
-  convolve_head(params, inputs);
+  convolve_head(params);
 }
 
 // Once for each device, since it takes as long as a launch.
@@ -111,7 +110,8 @@ inline cudaError_t run(const SpeculativeArguments& call, cudaStream_t stream) {
     return launch(commit_kernel, params, blocks_per_request, params.layout.bytes, stream);
   }
   if (conv_blocks) {
-    if (const cudaError_t error = launch(conv_kernel, params, conv_blocks, 0, stream)) return error;
+    const int shared_bytes = (kHistoryTaps + in_whole_groups(call.drafts.window)) * sizeof(Vector);
+    if (const cudaError_t error = launch(conv_kernel, params, conv_blocks, shared_bytes, stream)) return error;
     take_inputs_from(params.call.conv.convolved, params.call.drafts);
   }
   if (is_saved_chain(call.drafts)) {

@@ -60,7 +60,7 @@ class VerifyCall:
     update_state: bool  # the last token's state goes to the starting row, after all saves. Never with records or conv
     records: Records | None  # with L >= window
     record_rows: Rows
-    fold: Accepted | None  # what to commit first, from `records` and the windows. Its limit is at most 16
+    fold: Accepted | None  # what to commit first, from `records` and the windows
     conv: tuple[ConvPart, ConvPart, ConvPart] | None  # never with a slot table
     window_rows: Rows
     norm: GatedNorm | None
@@ -153,7 +153,7 @@ def check_verify(
         record_rows = check_records(records, state, slots, requests, rule)
         _check_recording(records, window, normalize_qk)
         if accepted is not None:
-            fold = check_accepted(accepted, path, min(records.keys.shape[2], MAX_WINDOW), requests, device)
+            fold = check_accepted(accepted, path, records.keys.shape[2], requests, device)
             _check_folded_conv(parts, slots, scratch_rows)
     elif accepted is not None and table is None:
         raise ValueError("accepted: expected a slot table or records for it to pick from, got neither")

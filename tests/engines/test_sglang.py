@@ -222,7 +222,7 @@ def test_kdas_verify_fills_the_rings_of_replayssm(assert_same, kernel_calls):
 
 @pytest.mark.parametrize(("name", "options"), [("kda", {}), ("gdn", TUPLES)])
 def test_a_window_that_is_too_long_goes_to_sglangs_kernel(kernel_calls, name, options):
-    ours, stock = pair(name, ForwardMode.TARGET_VERIFY, (17,), **options)
+    ours, stock = pair(name, ForwardMode.TARGET_VERIFY, (33,), **options)
     assert torch.equal(ours.run(), stock.run())
     assert not kernel_calls
 

@@ -72,7 +72,7 @@ def k_last() -> Iterator[Case]:
     yield case("offsets/empty-request", KLast(lengths=_GAP, spare_tokens=1))
     yield case("tokens/batch", step.but(lengths=(3, 3, 3)))
     yield case("tokens/ragged", KLast(lengths=(4, 0, 2)))
-    yield prefill("tokens/long-batch", step.but(lengths=(20, 20, 20)))
+    yield prefill("tokens/long-batch", step.but(lengths=(33, 33, 33)))
     yield prefill("tokens/long-read-only", KLast(lengths=(30, 0, 18)).but(_READ_ONLY, _VLLM))
 
     table = KLast(lengths=_TABLE_LENGTHS, slots=_TABLE, rows=7).but(_VLLM, indices(cache_steps_or_num_accept=_ACCEPTED))
@@ -149,6 +149,7 @@ def mtp_verify() -> Iterator[Case]:
     chain = MtpVerify(lengths=(4, 4, 4), slots=(2, 0, -1), heads=(2, 2), kda=True)
     yield case("chain/padding", chain, TINY)
     yield case("chain/norm", chain.but(_output_norm, given(scale=0.3), buffer("out", 1, 12, 2, DIM, dtype=BF16)))
+    yield case("chain/32-tokens", chain.but(lengths=(32, 32), slots=(2, 0)))
     yield graph(chain, chain.but(slots=(-1, 3, 1)))
 
 

@@ -152,7 +152,7 @@ class MtpVerify(Requests):
 
     def ordinary(self, random: Random) -> Arguments:
         arguments = self.projections(random, "x_q", "x_k", "x_v") | self.gates(random, "g", "beta", 1)
-        heads, requests, steps = self.heads[1], len(self.lengths), max(self.lengths) + 1
+        heads, requests, steps = self.heads[1], len(self.lengths), min(max(self.lengths) + 1, 32)
         states = random.normal(self.rows, 3, 3 * heads * DIM).to(BF16).mT.chunk(3, 1)
         windows = poisoned((requests + 1, steps, 3, 3 * heads * DIM), BF16, random.device).mT.chunk(3, 2)
         for part, state, window in zip("qkv", states, windows, strict=True):

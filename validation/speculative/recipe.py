@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pla._options import MAX_WINDOW
 from pla.reference import GatedNorm, Records, SplitConv
 from validation.conv.recipe import random_conv
 from validation.harness.arguments import Arguments, named_tensors, with_tensors
@@ -182,7 +181,7 @@ class Verify(_Drafts):
         if self.form == "folded":
             paths = self._paths
             return {
-                "records": self._records(random, self._accepted(min(self._steps, MAX_WINDOW))),
+                "records": self._records(random, self._accepted(self._steps)),
                 "accepted": self._indices(random, self._counts),
                 "path": self._indices(random, paths, len(paths[0]) if paths else self.window),
             }

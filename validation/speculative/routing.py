@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pla._options import MAX_RECORDS, MAX_WINDOW
+from pla._options import MAX_RECORDS
 from validation.harness.arguments import Arguments, named_tensors
 
 RECORDS = ("records.keys", "records.values", "records.decays", "records.betas")
@@ -154,7 +154,7 @@ def _route_verify(arguments: Arguments, indices: _Indices) -> list[Request]:
             slot, table = slot[min(max(indices.get("accepted", n, 1), 1), len(slot)) - 1], slot
         if not indices.in_pool(slot):
             continue
-        requests.append(request := indices.request(n, slot, min(indices.capacity, MAX_WINDOW)))
+        requests.append(request := indices.request(n, slot, indices.capacity))
         _note_commit(request, indices)
 
         request.tokens = range(begin, min(end, begin + window))

@@ -83,7 +83,12 @@ def _windows(base: Verify) -> Iterator[Case]:
     every = forms(base)
     for name in every if base.leads else ("snapshots-tree", "folded"):
         yield case(f"windows/1-to-16-{name}", every[name].but(window=16).of(16))
+    for name in every if base.leads else ("table", "folded"):
+        yield case(f"windows/32-{name}", every[name].but(window=32, lengths=(32, 18), accepted=(32, 21)))
     if base.leads:
+        for name in ("table", "folded-tree-conv"):
+            yield case(f"windows/17-{name}", every[name].but(window=17, lengths=(17, 5), accepted=(17, 2)))
+        yield case("windows/32-inputs", every["folded"].but(window=32, lengths=(32,), accepted=(32,), inputs=True))
         yield case("windows/1", every["folded"].but(window=1, lengths=(1, 0, 1), accepted=(1, 1, 0)))
         yield case("windows/4-of-40-columns", every["table"].but(capacity=40, accepted=(40, 33, 32)))
         yield case("windows/7-of-8-steps", every["table"].but(window=7, capacity=8, lengths=(7, 5), accepted=(8, 3)))

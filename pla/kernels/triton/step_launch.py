@@ -11,7 +11,7 @@ from pla._contract import CommitCall, ConvCall, DecodeCall, FlushCall, Rows, Ver
 from pla._contract.decode import Layer
 from pla._contract.drafts import Accepted
 from pla._contract.verify import ConvPart
-from pla._options import MAX_WINDOW, Conv, GatedNorm, Records, UpdateRing
+from pla._options import Conv, GatedNorm, Records, UpdateRing
 from pla.kernels.triton.commit import commit_kernel, restore_kernel
 from pla.kernels.triton.conv import conv_prefill_kernel, conv_step_kernel
 from pla.kernels.triton.decode import decode_kernel
@@ -27,6 +27,7 @@ STATE_WARPS = 8
 CONV_WARPS = 4
 CONV_STEP_BLOCK = 256
 CONV_CHUNK, CONV_BLOCK, CONV_VECTOR = 32, 128, 8
+LEAST_CONV_STEPS = 16  # so that all the usual windows share a kernel
 NORM_WARPS = 1
 
 # The kernels fuse by `tl.fma`. Left to itself, the compiler could round one variant differently from another.
@@ -132,7 +133,7 @@ def _verify_launches(call: VerifyCall) -> Iterator[Launch]:
                 (
                     x, x.stride(), convolved, *drafts, *_conv(part, call.initial),
                     windows, None if windows is None else windows.stride(), *_slots(call.window_rows),
-                    channels, x.shape[2], MAX_WINDOW, CONV_BLOCK,
+                    channels, x.shape[2], max(next_power_of_two(call.window), LEAST_CONV_STEPS), CONV_BLOCK,
                 ),
                 CONV_WARPS,
             )  # fmt: skip
