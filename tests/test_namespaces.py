@@ -233,7 +233,7 @@ def narrow_second_conv(spec_state):
         (K_LAST, "table/accepted", {"cache_steps_or_num_accept": 3}, TypeError, "^cache_steps"),
         (K_LAST, "snapshots/spare-steps", {"cache_steps_or_num_accept": None}, ValueError, "evenly"),
         (K_LAST, "snapshots/flat", {"cache_steps_or_num_accept": None}, ValueError, "steps of a row"),
-        (K_LAST, "tokens/long-batch", {"retrieve_parent_token": torch.zeros(3, 33).int()}, NotImplementedError, "32"),
+        (K_LAST, "tokens/long-batch", {"retrieve_parent_token": torch.zeros(3, 32).int()}, ValueError, "33 tokens"),
         (PACKED, "step/sglang-padding", {"mixed_qkv": lambda x: x[:, :-128]}, ValueError, "^mixed_qkv"),
         (RECURRENT, "slots/vllm-padding", {"fuse_gate": False}, NotImplementedError, "^fuse_gate"),
         (RECURRENT, "slots/vllm-padding", {"dt_bias": None}, TypeError, "^dt_bias"),

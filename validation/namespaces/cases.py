@@ -1,6 +1,7 @@
 """Cases for the original PLA's functions. They are about conventions: the operators' own cases have the hard values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -96,6 +97,17 @@ def k_last() -> Iterator[Case]:
     )
     yield case("snapshots/tree", tree)
     yield graph(tree, tree.but(lengths=(2, 3, 3), slots=(-1, 1, 2)).but(indices(retrieve_parent_token=[[0] * 3] * 3)))
+
+    # More tokens than a window holds. Request 1 has holes, and writes one slot again and again.
+    columns = (range(1, 35), [35, 0, 36, *[37] * 31], [0] * 34, [38] * 34)
+    long_table = table.but(indices(cache_steps_or_num_accept=(34, 3, 1, 1)), slots=columns, rows=39)
+    yield case("long-drafts/table", long_table.but(lengths=(34, 5, 1, 0)))
+    long_chain = chain.but(buffer(snapshots, 3, 34, 2, DIM, DIM), given(cache_steps_or_num_accept=33))
+    yield case("long-drafts/batch", long_chain.but(lengths=(33,) * 3, packed=False, kda=True))
+    ladder = indices(retrieve_parent_token=[[-1, -1, *range(31)]] * 3, intermediate_state_indices=(2, 0, 1))
+    long_tree = long_chain.but(ladder, lengths=(33, 2, 4), spare_tokens=1)
+    yield case("long-drafts/tree", long_tree)
+    yield replace(graph(long_tree, long_tree.but(lengths=(4, 33, 2), slots=(-1, 1, 2))), name="long-drafts/graph")
 
 
 def _longer_rows(arguments: Arguments, random: Random) -> None:

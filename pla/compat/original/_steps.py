@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pla import kernels
 from pla._options import MAX_WINDOW, Gate, GatedNorm
+from pla.compat.original._long_drafts import verify_by_token
 from pla.compat.original._views import shaped
 
 # The original takes an epsilon of 0 and the operators do not. This one changes no fp32 result but that of 0 / 0.
@@ -38,8 +39,9 @@ def advance(
 
 
 def verify(is_kda: bool, inputs: tuple[Tensor, ...], pool: Tensor, longest: int, **options: Any) -> None:
-    if longest > MAX_WINDOW:
-        raise NotImplementedError(f"expected at most {MAX_WINDOW} draft tokens for a request, got room for {longest}")
+    if longest > MAX_WINDOW and "records" not in options:  # the original's rings hold no more than a window
+        verify_by_token(is_kda, inputs, pool, longest, **options)
+        return
     q, k, v, g, beta = inputs
     (kernels.kda_verify if is_kda else kernels.gdn_verify)(q, k, v, g, beta, pool, window=max(longest, 1), **options)
 
