@@ -1,6 +1,7 @@
 """Cases for the original PLA's functions. They are about conventions: the operators' own cases have the hard values."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -72,7 +73,7 @@ def k_last() -> Iterator[Case]:
     yield case("offsets/empty-request", KLast(lengths=_GAP, spare_tokens=1))
     yield case("tokens/batch", step.but(lengths=(3, 3, 3)))
     yield case("tokens/ragged", KLast(lengths=(4, 0, 2)))
-    yield prefill("tokens/long-batch", step.but(lengths=(20, 20, 20)))
+    yield prefill("tokens/long-batch", step.but(lengths=(33, 33, 33)))
     yield prefill("tokens/long-read-only", KLast(lengths=(30, 0, 18)).but(_READ_ONLY, _VLLM))
 
     table = KLast(lengths=_TABLE_LENGTHS, slots=_TABLE, rows=7).but(_VLLM, indices(cache_steps_or_num_accept=_ACCEPTED))
@@ -96,6 +97,17 @@ def k_last() -> Iterator[Case]:
     )
     yield case("snapshots/tree", tree)
     yield graph(tree, tree.but(lengths=(2, 3, 3), slots=(-1, 1, 2)).but(indices(retrieve_parent_token=[[0] * 3] * 3)))
+
+    # More tokens than a window holds. Request 1 has holes, and writes one slot again and again.
+    columns = (range(1, 35), [35, 0, 36, *[37] * 31], [0] * 34, [38] * 34)
+    long_table = table.but(indices(cache_steps_or_num_accept=(34, 3, 1, 1)), slots=columns, rows=39)
+    yield case("long-drafts/table", long_table.but(lengths=(34, 5, 1, 0)))
+    long_chain = chain.but(buffer(snapshots, 3, 34, 2, DIM, DIM), given(cache_steps_or_num_accept=33))
+    yield case("long-drafts/batch", long_chain.but(lengths=(33,) * 3, packed=False, kda=True))
+    ladder = indices(retrieve_parent_token=[[-1, -1, *range(31)]] * 3, intermediate_state_indices=(2, 0, 1))
+    long_tree = long_chain.but(ladder, lengths=(33, 2, 4), spare_tokens=1)
+    yield case("long-drafts/tree", long_tree)
+    yield replace(graph(long_tree, long_tree.but(lengths=(4, 33, 2), slots=(-1, 1, 2))), name="long-drafts/graph")
 
 
 def _longer_rows(arguments: Arguments, random: Random) -> None:
@@ -149,6 +161,7 @@ def mtp_verify() -> Iterator[Case]:
     chain = MtpVerify(lengths=(4, 4, 4), slots=(2, 0, -1), heads=(2, 2), kda=True)
     yield case("chain/padding", chain, TINY)
     yield case("chain/norm", chain.but(_output_norm, given(scale=0.3), buffer("out", 1, 12, 2, DIM, dtype=BF16)))
+    yield case("chain/32-tokens", chain.but(lengths=(32, 32), slots=(2, 0)))
     yield graph(chain, chain.but(slots=(-1, 3, 1)))
 
 
