@@ -57,6 +57,8 @@ class Conv:
 
     `weight` is `[C, 4]` and `bias` is `[C]`. `state` is a pool `[slots, C, 3]` of the last three raw inputs, oldest
     first, updated in place. One stored as `[slots, 3, C]` is passed as `state.transpose(-1, -2)`.
+
+    A layer step whose q, k and v are equally wide also takes a `weight` of `[3, C / 3, 4]`, with any strides.
     """
 
     weight: Tensor

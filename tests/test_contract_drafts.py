@@ -56,6 +56,7 @@ def assert_refused(operator, flat, argument, fragment):
         ("folded", {"records.decays": zeros(ROWS, 2, 3, 16)}, "records.decays", "shape"),
         ("folded", {"records.values": zeros(16).expand(ROWS, 2, 3, 16)}, "records.values", "overlap"),
         ("folded", {"state": zeros(ROWS + 1, 2, 16, 16)}, "conv.state", "shape"),
+        ("folded", {"conv.weight": zeros(3, 16, 4)}, "conv.weight", "only a layer step"),
         ("folded", {"accepted": None}, "path", "commits nothing"),
         ("folded", {"scratch_rows": None}, "scratch_rows", "step to step"),
         ("folded", {"scratch_rows": None, "conv_windows": None}, "conv_windows", "picks from"),

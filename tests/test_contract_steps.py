@@ -99,6 +99,8 @@ def ring(rule="gdn", rows=ROWS, dtype=torch.float32):
         ("gdn_layer_step", "state", torch.zeros(ROWS, HV, V, 24), ValueError, None),
         ("gdn_layer_step", "conv", None, TypeError, None),
         ("gdn_layer_step", "conv.weight", torch.zeros(C, 3), ValueError, None),
+        ("gdn_layer_step", "conv.weight", torch.zeros(3, C // 3, 4), ValueError, None),  # v is wider than q and k
+        ("causal_conv_prefill", "conv.weight", torch.zeros(3, C // 3, 4), ValueError, None),
         ("gdn_layer_step", "conv.state", torch.zeros(ROWS, 3, C), ValueError, None),
         ("gdn_layer_step", "conv.state", torch.zeros(ROWS + 1, C, 3), ValueError, None),
         ("kda_layer_step", "norm", True, TypeError, None),

@@ -8,8 +8,8 @@ from serving_calls import invoke, parameters, serving_call, without
 
 from pla import _signatures
 from pla._contract import memo
-from pla.kernels import cuda, use_backend
-from pla.kernels.cuda import decode_launch, tuning
+from pla.kernels import Conv, cuda, use_backend
+from pla.kernels.cuda import abi, decode_launch, tuning
 from pla.kernels.cuda.decode_configs import DecodeConfig
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.devices import Chip
@@ -76,6 +76,20 @@ def test_other_strides_or_settings_do_not(launches, operator):
     for change in changes:
         warm_up(operator)
         assert not takes_the_short_way(launches, operator, flat | change), list(change)
+
+
+def test_each_layout_of_a_weight_in_parts_keeps_its_own_strides(launches):
+    sizes = {"x": (1, 768), "g": (1, 2, 128), "beta": (1, 2), "state": (1, 2, 128, 128), "conv.state": (1, 768, 3)}
+    weights = {0: (3, 256, 4), 768: (3, 4, 256), -3068: (256, 3, 4)}
+    for is_known in (False, False, True):
+        for gap, shape in weights.items():
+            weight = torch.zeros(shape).permute(*(shape.index(size) for size in (3, 256, 4)))
+            tensors = {name: torch.zeros(size, dtype=torch.bfloat16) for name, size in sizes.items()}
+            conv = Conv(weight, tensors.pop("conv.state"))
+            flat = parameters("kda_layer_step").flatten((), tensors | {"conv": conv})
+            assert takes_the_short_way(launches, "kda_layer_step", flat) == is_known
+            values = abi.packer(decode_launch.ARGUMENTS).unpack(launches.arguments[-1][1])
+            assert dict(zip(decode_launch.ARGUMENTS, values, strict=True))["layer.conv_part_gap"] == gap
 
 
 def test_the_configuration_and_the_environment_are_read_at_every_call(launches, monkeypatch):

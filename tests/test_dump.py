@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from serving_calls import OPERATORS, ROWS, assert_same_tensors, copy_of, invoke, parameters, serving_call, without
+from step_calls import step_call
 
 import pla.kernels
 import pla.reference
@@ -44,6 +46,15 @@ def test_a_saved_call_has_only_the_rows_in_use_and_replays(directory, operator, 
         {name: saved[name] for name in pools} | {"out": replayed},
         {name: flat[name][rows] for name in pools} | {"out": out},
     )
+
+
+def test_a_weight_in_three_parts_replays(directory):
+    operator, call = step_call("kda", [3, 1], layer=True, key_dim=32, device="cpu")
+    weight = torch.randn(3, 4, 32).mT
+    out = pla.kernels.kda_layer_step(**call | {"conv": replace(call["conv"], weight=weight)})
+    _, saved = saved_call(directory)
+    assert saved["conv.weight"].stride() == weight.stride()
+    assert torch.equal(invoke(operator, saved), out)
 
 
 @pytest.mark.parametrize(

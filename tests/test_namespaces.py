@@ -147,21 +147,13 @@ def test_building_a_path_covers_the_kernels_that_it_reaches(path, calls, monkeyp
 
 
 @pytest.mark.parametrize(
-    "operator", [K_LAST, PACKED, RECURRENT, V_LAST, V_FORWARD, VERIFY, COMMIT], ids=lambda x: x.name
+    "operator", [K_LAST, PACKED, RECURRENT, MEGA, V_LAST, V_FORWARD, VERIFY, COMMIT], ids=lambda x: x.name
 )
 def test_decode_adds_no_work_to_the_operators(operator, calls):
     for case in operator.cases:
         if "long" not in case.name and case.name != "commit/null-block-2":  # these make an index tensor
             assert work_of(operator, build(operator, case.name)) == [], case.name
     assert calls
-
-
-def test_the_fused_step_copies_only_a_weight_that_has_no_view(calls):
-    arguments = build(MEGA, "step/bounded")
-    assert work_of(MEGA, arguments) == ["clone"]
-    repacked = arguments["weight"].mT.contiguous().mT
-    assert work_of(MEGA, arguments | {"weight": repacked}) == []
-    assert torch.equal(*(checked.inputs.conv.weight for checked in calls))
 
 
 @pytest.mark.parametrize(

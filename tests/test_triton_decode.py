@@ -45,6 +45,17 @@ def test_layer_step(rule, activation):
     assert_matches_reference(operator, call | {"norm": norm})
 
 
+@pytest.mark.parametrize("axes", [(0, 1), (1, 2)], ids=["interleaved", "channels-last"])
+def test_a_weight_in_three_parts_gives_the_bits_of_a_plain_one(axes):
+    operator, plain = step_call("kda", [3, 1], layer=True, key_dim=96, value_dim=48)
+    weight = plain["conv"].weight.view(3, 96, 4).transpose(*axes).contiguous().transpose(*axes)
+    for module in (pla.reference, pla.kernels):
+        whole, parts = deepcopy(plain), deepcopy(plain)
+        parts["conv"] = replace(parts["conv"], weight=weight)
+        with pla.kernels.use_backend("triton"):
+            assert torch.equal(getattr(module, operator)(**parts), getattr(module, operator)(**whole))
+
+
 @pytest.mark.parametrize(("rule", "layer"), [("gdn", True), ("kda", False), ("lightning", False)])
 def test_ring_step_and_flush_at_every_fill(rule, layer):
     operator, call = step_call(rule, [0, 1, 3, -1], layer=layer, capacity=2, **RAGGED)

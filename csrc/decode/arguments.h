@@ -14,11 +14,12 @@ struct Ring {
 
 // What the fused layer step adds. The norm is absent if its weight is.
 struct LayerParts {
-  View<2> conv_weight;  // [C, 4]
-  View<1> conv_bias;    // [C]
-  View<3> conv_state;   // [slots, C, 3]
-  View<1> norm_weight;  // [128]
-  View<3> norm_gate;    // [N, HV, 128]
+  View<2> conv_weight;    // [C, 4]
+  int64_t conv_part_gap;  // elements that the weight skips between q and k, and between k and v; may be negative
+  View<1> conv_bias;      // [C]
+  View<3> conv_state;     // [slots, C, 3]
+  View<1> norm_weight;    // [128]
+  View<3> norm_gate;      // [N, HV, 128]
   double norm_eps;
   Int norm_silu;
 };

@@ -17,6 +17,13 @@ __device__ __forceinline__ uint32_t conv_channel(const Params<kUsual>& params, c
   return (place.warp * params.heads + head) * kHeadDim + first_channel();
 }
 
+// The weights of that channel.
+template <bool kUsual>
+__device__ __forceinline__ const char* first_taps(const Params<kUsual>& params, const Place& place) {
+  const char* taps = params.layer.conv_weight.at(conv_channel(params, place));
+  return kUsual ? taps : taps + place.warp * params.conv_part_gap;
+}
+
 // The last inputs of four channels, as three quads. Each is one tap of all four channels, except in the usual form
 // of a taps-last state, where they are the twelve values in the order of memory.
 template <bool kUsual>
@@ -74,15 +81,15 @@ class History {
 template <bool kUsual>
 class Filter {
  public:
-  __device__ __forceinline__ void fetch(const LayerParams<kUsual>& layer, uint32_t channel) {
-    const auto& weight = layer.conv_weight;
+  __device__ __forceinline__ void fetch(const Params<kUsual>& params, const Place& place) {
+    const auto& weight = params.layer.conv_weight;
     const uint64_t channel_pitch = kUsual ? sizeof(RawQuad<true>) : weight.stride[0];
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) {
-      taps_[i].fetch(weight.at(channel) + i * channel_pitch, weight.stride[1], weight.dtype);
+      taps_[i].fetch(first_taps(params, place) + i * channel_pitch, weight.stride[1], weight.dtype);
     }
-    const auto& bias = layer.conv_bias;
-    bias_.fetch(bias.at(channel), bias.stride[0], bias.dtype, bias.data);
+    const auto& bias = params.layer.conv_bias;
+    bias_.fetch(bias.at(conv_channel(params, place)), bias.stride[0], bias.dtype, bias.data);
   }
 
   __device__ __forceinline__ Quad apply(const LayerParams<kUsual>& layer, const History<kUsual>& history,

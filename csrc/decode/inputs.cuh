@@ -26,7 +26,7 @@ class Projection {
     const auto& source = params.projections[place.warp];
     const uint32_t head = place.warp == kValue ? place.head : place.key_head;
     window_.newest.fetch(source.at(place.request, head, first_channel()), source.stride[2], params.out.dtype);
-    if constexpr (Config::kLayer) filter_.fetch(params.layer, conv_channel(params, place));
+    if constexpr (Config::kLayer) filter_.fetch(params, place);
   }
 
   __device__ __forceinline__ void fetch_from_row(const Params& params, const Place& place) {

@@ -73,7 +73,9 @@ struct Params {
     int capacity, entry_bytes;  // the latter in shared memory
   } ring;
 
+  // Only the general form reads these.
   PoolRows<kUsual> final;
+  int64_t conv_part_gap;
 };
 
 // Makes operands of views, and notes whether their strides survived.
@@ -148,7 +150,8 @@ Params<kUsual> make_params(const DecodeArguments& call, Converter<kUsual>& conve
                    .fill = convert(call.ring.fill),
                    .capacity = call.ring.capacity,
                    .entry_bytes = (2 * kHeadDim + ring_decays) * static_cast<int>(sizeof(float))},
-          .final = convert(call.final)};
+          .final = convert(call.final),
+          .conv_part_gap = layer.conv_part_gap * float_bytes(layer.conv_weight.dtype)};
 }
 
 // Whether every four channels of the view are one aligned load of bf16. An absent view passes.
@@ -165,7 +168,7 @@ inline bool is_usual(const LayerParts& layer) {
                                    ? is_packed(View<2>{data, dtype, {stride[0], stride[2]}})
                                    : is_packed(View<3>{data, dtype, {stride[0], stride[2], stride[1]}});
   return state_is_packed && is_packed(layer.conv_weight) && layer.conv_weight.stride[0] == kConvWidth &&
-         is_packed(layer.conv_bias) && is_packed(layer.norm_gate);
+         layer.conv_part_gap == 0 && is_packed(layer.conv_bias) && is_packed(layer.norm_gate);
 }
 
 // Short of the strides' size, which the converter checks.

@@ -14,7 +14,7 @@ __device__ __forceinline__ void prefetch(const typename Config::Params& params, 
   const bool convolves = Config::kLayer && place.warp < kGates;
   const auto& layer = params.layer;
   if (convolves) {
-    ptx::prefetch_l2(layer.conv_weight.at(conv_channel(params, place)));
+    ptx::prefetch_l2(first_taps(params, place));
     if (layer.conv_bias.data) ptx::prefetch_l2(layer.conv_bias.at(conv_channel(params, place)));
   } else if (place.warp == kGates) {
     ptx::prefetch_l2(params.a_log.at(place.head));

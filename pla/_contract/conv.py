@@ -57,11 +57,18 @@ def check_conv_prefill(
     return ConvCall(x, conv, out, sequences, cu_seqlens, has_initial_state, pool)
 
 
-def check_conv(conv: Conv, rows: int | str, channels: int, device: torch.device) -> int:
-    """Returns the rows of its state."""
+def check_conv(conv: Conv, rows: int | str, channels: int, device: torch.device, takes_parts: bool = False) -> int:
+    """Returns the rows of its state. With `takes_parts`, the weight may have an axis for q, k and v."""
     if not isinstance(conv, Conv):
         raise TypeError(f"conv: expected a Conv, got {type(conv).__name__}")
-    check_tensor("conv.weight", conv.weight, (channels, CONV_WIDTH), FLOAT_DTYPES, device)
+    in_parts = isinstance(conv.weight, Tensor) and conv.weight.ndim == 3 and len(conv.weight) == 3
+    if in_parts and not takes_parts:
+        raise ValueError(
+            f"conv.weight: expected shape [{channels}, {CONV_WIDTH}], since only a layer step whose q, k and v are "
+            f"equally wide takes one in three parts, got {list(conv.weight.shape)}"
+        )
+    weight_shape = (3, channels // 3, CONV_WIDTH) if in_parts else (channels, CONV_WIDTH)
+    check_tensor("conv.weight", conv.weight, weight_shape, FLOAT_DTYPES, device)
     if conv.bias is not None:
         check_tensor("conv.bias", conv.bias, (channels,), FLOAT_DTYPES, device)
     check_tensor("conv.state", conv.state, (rows, channels, CONV_WIDTH - 1), FLOAT_DTYPES, device)

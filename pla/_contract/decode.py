@@ -37,6 +37,12 @@ class Layer(NamedTuple):
     conv: Conv
     norm: GatedNorm | None
 
+    @property
+    def weight_part_gap(self) -> int:
+        """How many elements past its channel stride the weight steps from q to k, and from k to v. May be negative."""
+        weight = self.conv.weight
+        return 0 if weight.ndim == 2 else weight.stride(0) - weight.shape[1] * weight.stride(1)
+
 
 @dataclass(slots=True)
 class DecodeCall:
@@ -162,7 +168,7 @@ def check_layer_step(
                 f"for an H that divides the state's {value_heads} heads, got {channels}"
             )
         check_gates(rule, g, beta, gate, requests, value_heads, key_dim, device)
-        check_conv(conv, rows, channels, device)
+        check_conv(conv, rows, channels, device, takes_parts=channels == 3 * heads * key_dim)
         check_flags(normalize_qk, slot_zero_is_padding, pdl)
         check_pools(state, slots, None, None, requests, state.shape, device)
         if norm is not None:

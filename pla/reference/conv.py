@@ -17,7 +17,7 @@ def convolve(x: Tensor, history: Tensor, conv: Conv) -> tuple[Tensor, Tensor]:
     tokens = x.shape[-2]
     total = torch.zeros_like(x, dtype=torch.float64) + (0 if conv.bias is None else conv.bias.double())
     for tap in range(CONV_WIDTH):
-        total += inputs[..., tap : tap + tokens].mT * conv.weight[:, tap].double()
+        total += inputs[..., tap : tap + tokens].mT * conv.weight[..., tap].flatten().double()
     return silu(total), inputs[..., tokens:]
 
 

@@ -1,11 +1,13 @@
 """Cases for what the layer step adds to decode: head groups, the convolution and the output norm."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from validation.decode.recipe import Step, case
-from validation.harness.definitions import Case, Size
+from validation.harness.arguments import Arguments
+from validation.harness.definitions import Case, Random, Size
 from validation.harness.layouts import cast, misaligned, side_by_side, spaced, transposed
 from validation.prefill.options import changed, given, without
 from validation.prefill.values import filled, scaled
@@ -28,6 +30,11 @@ def layer_cases(base: Step) -> Iterator[Case]:
 def _convolution(base: Step) -> Iterator[Case]:
     yield case("conv/channels-last", base.but(CHANNELS_LAST), size=Size.TINY)
     yield case("conv/large-inputs", base.but(scaled(x=1e3)))
+    # The step from one part to the next is that of a plain weight, longer, or shorter.
+    parts = base.but(_weight_in_parts, heads=(3, 3))
+    yield case("conv/weight-parts/contiguous", parts)
+    yield case("conv/weight-parts/channels-last", parts.but(transposed(1, 2, "conv.weight")))
+    yield case("conv/weight-parts/interleaved", parts.but(transposed(0, 1, "conv.weight")))
     if not base.leads:
         return
     yield case("conv/fp32", base.but(cast(torch.float32, "conv.state", *_PARAMETERS, "norm.gate")))
@@ -38,6 +45,11 @@ def _convolution(base: Step) -> Iterator[Case]:
     awkward = (side_by_side("conv.state", gap=3), transposed(0, 1, "conv.weight"), spaced("conv.bias", "norm.gate"))
     yield case("conv/strided", base.but(*awkward, spaced("norm.weight")))
     yield case("conv/misaligned", base.but(misaligned("conv.state", *_PARAMETERS, "norm.gate")))
+
+
+def _weight_in_parts(arguments: Arguments, random: Random) -> None:
+    conv = arguments["conv"]
+    arguments["conv"] = replace(conv, weight=conv.weight.unflatten(0, (3, -1)))
 
 
 def _norms(base: Step) -> Iterator[Case]:

@@ -68,7 +68,7 @@ def fused_kda_decode_mega_forward(
 
     Args:
         x: `[B, 3 * H * K]`: q, k and v before the convolution.
-        weight: `[3, 4, H * K]`. Each call copies it, unless it is `w.view(3, -1, 4).mT` of a `w` of `[3 * H * K, 4]`.
+        weight: `[3, 4, H * K]`: the taps of q, k and v, oldest first.
         conv_state: `[slots, 3 * H * K, 3]`.
         state_indices: `[B]`. Only a negative slot is padding.
     """
@@ -83,8 +83,7 @@ def fused_kda_decode_mega_forward(
     out = written("out", out, requests, heads, value_dim)
     kernels.kda_layer_step(
         x, shaped("raw_g", raw_g, requests, heads, key_dim), shaped("raw_beta", raw_beta, requests, heads), state,
-        # No single channel stride spans the three parts of a contiguous weight.
-        Conv(weight.mT.flatten(0, 1), conv_state, None if bias is None else shaped("bias", bias, channels)),
+        Conv(weight.mT, conv_state, None if bias is None else shaped("bias", bias, channels)),
         slots=first("state_indices", tensor("state_indices", state_indices), requests),
         gate=raw_gate(shaped("a_log", a_log, heads), dt_bias, (heads, key_dim), lower_bound), normalize_qk=True,
         norm=gated_norm(("output_gate", "norm_weight"), output_gate, norm_weight, norm_eps, out), out=out,

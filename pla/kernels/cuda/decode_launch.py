@@ -48,6 +48,7 @@ _RING = abi.layout(
 )
 _LAYER = abi.layout(
     conv_weight=abi.view_layout(2),
+    conv_part_gap="q",
     conv_bias=abi.view_layout(1),
     conv_state=abi.view_layout(3),
     norm_weight=abi.view_layout(1),
@@ -159,7 +160,8 @@ def part_bytes(layer: Layer, heads: int) -> int:
 
 def _layer_arguments(layer: Layer) -> bytes:
     _, conv, norm = layer
-    convolution = (*abi.view(conv.weight, 2), *abi.view(conv.bias, 1), *abi.view(conv.state, 3))
+    weight = (*abi.view(conv.weight, 0), *conv.weight.stride()[-2:], layer.weight_part_gap)
+    convolution = (*weight, *abi.view(conv.bias, 1), *abi.view(conv.state, 3))
     if norm is None:
         return _pack_layer(*convolution, *abi.view(None, 1), *abi.view(None, 3), 0.0, False)
     return _pack_layer(

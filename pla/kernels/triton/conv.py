@@ -62,6 +62,7 @@ def conv_step_kernel(
     first_row: tl.int64,
     stop_row: tl.int64,
     channels: tl.tensor,
+    weight_part_gap: tl.tensor,  # elements that the weight skips after each third of the channels, or None
     BLOCK: tl.constexpr,
 ) -> None:
     blocks = (channels + BLOCK - 1) // BLOCK
@@ -76,6 +77,8 @@ def conv_step_kernel(
     second = first + pool_strides[2]
     third = second + pool_strides[2]
     inputs = (_load(first, in_pool), _load(second, in_pool), _load(third, in_pool), newest)
+    if weight_part_gap is not None:
+        weight += channel // (channels // 3) * weight_part_gap
     y = _convolve(inputs, weight, weight_strides, bias, channel, in_channels)
     tl.store(out + n * channels + channel, y, mask=in_channels)
     tl.debug_barrier()  # the thread that writes an entry need not be the one that read it

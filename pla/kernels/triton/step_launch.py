@@ -54,10 +54,11 @@ def _decode_launches(call: DecodeCall) -> Iterator[Launch]:
         x, conv, norm = inputs
         channels, keys = x.shape[1], call.heads * key_dim
         convolved = x.new_empty(x.shape, dtype=torch.float32)
+        gap = inputs.weight_part_gap or None
         yield Launch(
             conv_step_kernel,
             requests * -(-channels // CONV_STEP_BLOCK),
-            (x, *x.stride(), convolved, *_conv(conv, call.initial), channels, CONV_STEP_BLOCK),
+            (x, *x.stride(), convolved, *_conv(conv, call.initial), channels, gap, CONV_STEP_BLOCK),
             CONV_WARPS,
         )
         q, k, v = convolved.split_with_sizes((keys, keys, channels - 2 * keys), 1)
@@ -284,4 +285,4 @@ def _norm(norm: GatedNorm | None) -> Arguments:
 
 
 def _conv(conv: Conv | ConvPart, rows: Rows) -> Arguments:
-    return conv.weight, conv.weight.stride(), dense(conv.bias), *_rows(conv.state, rows)
+    return conv.weight, conv.weight.stride()[-2:], dense(conv.bias), *_rows(conv.state, rows)
