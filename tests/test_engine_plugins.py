@@ -48,6 +48,11 @@ def test_it_switches_the_known_release(engine, build):
     assert engine.switches("1", engine.release + build)
 
 
+def test_the_extra_installs_a_release_that_it_switches(engine):
+    (pinned,) = re.findall(rf'^{engine.name} = \["{engine.name}==(.*)"\]$', PYPROJECT, re.MULTILINE)
+    assert engine.switches("1", pinned)
+
+
 @pytest.mark.parametrize("version", ["9.9.9", "{}rc1", "{}1", "{}.dev3+g12ab"])
 def test_another_release_gets_a_message_and_keeps_its_kernels(engine, caplog, version):
     version = version.format(engine.release)
