@@ -12,6 +12,7 @@ import triton.language as tl  # noqa: E402
 
 from pla.kernels.triton import numerics  # noqa: E402
 from pla.kernels.triton.interpreter import loop_bound, round_to  # noqa: E402
+from pla.kernels.triton.states import next_stop  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -161,3 +162,20 @@ def test_a_slow_decay_keeps_its_relative_precision():
     out = torch.empty_like(x)
     softplus_kernel[(1,)](x, out)
     torch.testing.assert_close(out.double(), -torch.nn.functional.softplus(x.double()), rtol=3e-6, atol=0)
+
+
+@triton.jit
+def first_stop_kernel(positions, slots, entries, length, found):
+    zero = tl.zeros((), tl.int64)
+    _, _, stop, row = next_stop(positions, slots, entries, 0, entries, zero, zero, length)
+    tl.store(found, stop)
+    tl.store(found + 1, row)
+
+
+@pytest.mark.parametrize("earliest", [0, 63, 64, 191])
+def test_the_earliest_checkpoint_is_found_among_any_number_in_use(earliest):
+    slots = torch.arange(192, device=DEVICE)
+    positions = (64 * (slots + 1)).roll(earliest)
+    found = torch.empty(2, dtype=torch.int32, device=DEVICE)
+    first_stop_kernel[(1,)](positions, slots, 192, 64 * 192, found)
+    assert found.tolist() == [64, earliest]

@@ -148,6 +148,9 @@ def _checkpoints(base: Recipe) -> Iterator[Case]:
     yield case("checkpoints/slot-zero-of-a-side-buffer", null_row.but(checkpoints([[64]], [[0]], side_rows=1)))
     every_chunk = checkpoints([range(4096, 0, -64)], [range(64)], side_rows=64)
     yield case("checkpoints/every-chunk", base.but(every_chunk, lengths=(4100,)), size=Size.LONG)
+    # More entries in use than a kernel searches at once, with the earliest position among the first.
+    crowded = checkpoints([[64] + [128] * 127], [[0] + [-1] * 126 + [1]], side_rows=2)
+    yield case("checkpoints/128-entries", one.but(crowded))
 
 
 def _views(base: Recipe) -> Iterator[Case]:

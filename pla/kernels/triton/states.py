@@ -73,7 +73,7 @@ def _next_checkpoint(positions: tl.tensor, entries: tl.tensor, after: tl.tensor,
         position = tl.load(positions + entry, mask=entry < entries, other=0).to(tl.int64)
         order = position * entries + entry
         due = (position > 0) & (position <= length) & (position % CHECKPOINT_INTERVAL == 0) & (order > after)
-        least = tl.min(tl.where(due, order, least), 0)
+        least = tl.min(tl.where(due & (order < least), order, least), 0)
         first += ENTRY_BLOCK
     return least
 
