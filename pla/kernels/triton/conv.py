@@ -25,7 +25,7 @@ def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _convolve(
+def convolve(
     inputs: tl.tuple,  # one for each tap, oldest first
     weight: tl.tensor,
     weight_strides: tl.tuple,
@@ -76,7 +76,7 @@ def conv_step_kernel(
     second = first + pool_strides[2]
     third = second + pool_strides[2]
     inputs = (_load(first, in_pool), _load(second, in_pool), _load(third, in_pool), newest)
-    y = _convolve(inputs, weight, weight_strides, bias, channel, in_channels)
+    y = convolve(inputs, weight, weight_strides, bias, channel, in_channels)
     tl.store(out + n * channels + channel, y, mask=in_channels)
     tl.debug_barrier()  # the thread that writes an entry need not be the one that read it
     tl.store(first, round_to(inputs[1], pool.dtype.element_ty), mask=in_pool)
@@ -98,7 +98,7 @@ def _find_span(
 
 
 @triton.jit
-def _inputs_at(
+def inputs_at(
     position: tl.tensor,  # [4, 1], from -3
     length: tl.tensor,
     x: tl.tensor,  # [1, BLOCK] pointers to position 0
@@ -173,7 +173,7 @@ def conv_prefill_kernel(
         inputs = ()
         for tap in tl.static_range(WIDTH):
             inputs += (_load(x + (position + tap - HISTORY) * x_step, in_body),)  # type: ignore[assignment]
-        y = _convolve(inputs, weight, weight_strides, bias, channel, in_channels)
+        y = convolve(inputs, weight, weight_strides, bias, channel, in_channels)
         tl.store(out + position * out_step, round_to(y, out.dtype.element_ty), mask=in_body)
 
     # The three outputs that need the state, and the new state.
@@ -187,9 +187,9 @@ def conv_prefill_kernel(
         early = ()
         for tap in tl.static_range(WIDTH):
             at = edge + tap - HISTORY
-            early += (_inputs_at(at, length, x, x_step, history, pool_strides[2], in_channels, in_history),)  # type: ignore[assignment]
-        last = _inputs_at(edge + length - HISTORY, length, x, x_step, history, pool_strides[2], in_channels, in_history)
-        early_y = _convolve(early, weight, weight_strides, bias, channel, in_channels)
+            early += (inputs_at(at, length, x, x_step, history, pool_strides[2], in_channels, in_history),)  # type: ignore[assignment]
+        last = inputs_at(edge + length - HISTORY, length, x, x_step, history, pool_strides[2], in_channels, in_history)
+        early_y = convolve(early, weight, weight_strides, bias, channel, in_channels)
         tl.store(out + edge * out_step, round_to(early_y, out.dtype.element_ty), mask=in_edge & (edge < length))
         tl.debug_barrier()  # every warp has read the old state
         tl.store(history + edge * pool_strides[2], round_to(last, pool.dtype.element_ty), mask=in_edge)

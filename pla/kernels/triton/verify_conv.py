@@ -7,7 +7,7 @@ not wait for one another. Where sliding windows overlap, the threads that write 
 import triton
 import triton.language as tl
 
-from pla.kernels.triton.conv import HISTORY, _convolve, _inputs_at
+from pla.kernels.triton.conv import HISTORY, convolve, inputs_at
 from pla.kernels.triton.drafts import first_token, parent_of
 from pla.kernels.triton.interpreter import round_to
 from pla.kernels.triton.plan import NO_ROW, find_row
@@ -65,10 +65,10 @@ def verify_conv_kernel(
     history = pool + row * pool_strides[0] + channel * pool_strides[1]
     inputs, at = (), t
     for _ in tl.static_range(HISTORY + 1):
-        earlier = _inputs_at(at, length, x, x_strides[0], history, pool_strides[2], in_channels, in_channels)
+        earlier = inputs_at(at, length, x, x_strides[0], history, pool_strides[2], in_channels, in_channels)
         inputs = (earlier,) + inputs  # type: ignore[assignment]  # noqa: RUF005 - Triton has no unpacking
         at = parent_of(at, parents, n * parents_width, length)
-    y = _convolve(inputs, weight, weight_strides, bias, channel, in_channels)
+    y = convolve(inputs, weight, weight_strides, bias, channel, in_channels)
     tl.store(out + (begin + t) * channels + channel, y, mask=in_tile)
 
     if windows is not None:
