@@ -1,8 +1,10 @@
 """The only code that differs under `TRITON_INTERPRET=1`, where it mends four faults of the interpreter.
 
-The interpreter's bf16 arithmetic is wrong too. The kernels have none: they upcast what they load.
+It also spares the interpreter some work that changes no result. The interpreter's bf16 arithmetic is wrong too, but the
+kernels have none: they upcast what they load.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -11,7 +13,8 @@ import triton.language as tl
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
-    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder
 
     _splat = interpreter_builder.create_splat
 
@@ -20,6 +23,26 @@ if INTERPRETED:
         return _splat(block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
     interpreter_builder.create_splat = _splat_keeping_bools
+
+    # It works out whether each integer operation overflows, and without `debug` drops the answer.
+    _options = interpreter_builder.options
+    interpreter_builder.options = replace(_options, sanitize_overflow=_options.debug)
+
+    _patch_lang, _run_grid = interpreter._patch_lang, GridExecutor.__call__
+    _patches: dict[int, Any] = {}
+
+    def _patch_lang_once(function: Any) -> Any:
+        """Every call of a jit function patches all of `triton.language`. Once for each module and launch will do."""
+        module = id(function.__globals__)
+        if module not in _patches:
+            _patches[module] = _patch_lang(function)
+        return _patches[module]
+
+    def _run_grid_with_new_patches(*args: Any, **kwargs: Any) -> Any:
+        _patches.clear()  # the previous launch undid them
+        return _run_grid(*args, **kwargs)
+
+    interpreter._patch_lang, GridExecutor.__call__ = _patch_lang_once, _run_grid_with_new_patches
 
     @triton.jit
     def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
