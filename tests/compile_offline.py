@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for a GPU that is not there, and prints what came out as JSON.
 
-It is a program of its own because the tests' process has the interpreter on.
+It is a program of its own because the tests' process has the interpreter on. Each line of its input is a request,
+`[capability, family, calls]`, and gets one line in answer.
 """
 
 import inspect
@@ -34,7 +35,7 @@ class AbsentGpu:
         self.target = GPUTarget("cuda", capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.target.arch  # Triton keeps compiled kernels by device
 
     def get_current_stream(self, device):
         return 0
@@ -127,5 +128,6 @@ def summarize(kernel):
 FAMILIES = {"prefill": compile_prefill, "step": compile_step, "conv": compile_conv, "drafts": compile_drafts}
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(AbsentGpu(int(sys.argv[1])))
-    print(json.dumps([FAMILIES[sys.argv[2]](**call) for call in json.loads(sys.argv[3])]))
+    for capability, family, calls in map(json.loads, sys.stdin):
+        triton.runtime.driver.set_active(AbsentGpu(capability))
+        print(json.dumps([FAMILIES[family](**call) for call in calls]), flush=True)

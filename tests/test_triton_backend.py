@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,13 +19,30 @@ ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def compile_offline(capability, calls, family="prefill"):
+@cache
+def offline_compiler():
+    """One process for all tests, since importing PyTorch takes longer than most of them. It ends with its input."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = str(ROOT)
-    command = [sys.executable, ROOT / "tests/compile_offline.py", str(capability), family, json.dumps(calls)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    command = [sys.executable, ROOT / "tests/compile_offline.py"]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def compile_offline(capability, calls, family="prefill"):
+    compiler = offline_compiler()
+    print(json.dumps([capability, family, calls]), file=compiler.stdin, flush=True)
+    if not (answer := compiler.stdout.readline()).startswith("["):
+        offline_compiler.cache_clear()
+        pytest.fail(f"the compiler failed; see the captured stderr. {answer}{compiler.communicate()[0]}")
+    return json.loads(answer)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _end_the_offline_compiler():
+    yield
+    if offline_compiler.cache_info().currsize:
+        offline_compiler().communicate()
+        offline_compiler.cache_clear()
 
 
 @pytest.mark.parametrize("rule", ["gdn", "kda", "lightning"])
@@ -35,8 +53,8 @@ def test_the_kernels_compile_within_99_kib(capability, rule):
     calls = [{"key_dim": key, "value_dim": value, "dtype": dtype} for key, value, dtype in shapes]
     calls[0] |= {"every_option": True}
     calls += [{"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
-    if capability == 89 and rule != "gdn":
-        calls = calls[:1]  # it has the instructions and the pipelining of 8.0
+    if capability == 90 or (capability == 89 and rule != "gdn"):
+        calls = calls[:1]  # 8.9 has the instructions and the pipelining of 8.0, and 9.0 over twice the shared memory
     for call, kernels in zip(
         calls, compile_offline(capability, [call | {"rule": rule} for call in calls]), strict=True
     ):
