@@ -214,4 +214,5 @@ def test_a_layer_step_that_keeps_its_history_newest_first_is_caught():
         return out
 
     found = failures("gdn_layer_step", "hand-over/k128-v128", kernel)
-    assert [failure[:4] for failure in found] == ["out:", "stat", "conv"]
+    # The steps, the further prefill and the state. That prefill replaces the whole history, which so ends up right.
+    assert [failure[:4] for failure in found] == ["out:", "out:", "stat"]
