@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -206,6 +207,32 @@ def test_it_traces_whole(operator, name):
     compiled = dataclasses.replace(operator, function=torch.compile(operator.function, backend="eager", fullgraph=True))
     torch.testing.assert_close(call(compiled, other), call(operator, arguments), rtol=0, atol=0)
     assert same_bits(arguments, other)
+
+
+@pytest.mark.parametrize("layout", ["dim_width", "width_dim"])
+@pytest.mark.parametrize("taps", [1, 2, 3, 4, 6, 7])
+def test_commit_restores_conv_windows_of_any_width(taps, layout):
+    layers, rows, requests, steps, channels = 2, 5, 2, 4, 32
+    window_shape = (channels, taps) if layout == "dim_width" else (taps, channels)
+    conv, windows = torch.randn(layers, rows, *window_shape), torch.randn(layers, requests, steps, *window_shape)
+    expected = conv.clone()
+    expected[:, 3], expected[:, 1], expected[:, 4] = windows[:, 0, 2], windows[:, 1, 0], windows[:, 0, 1]
+
+    ring = torch.zeros(layers, rows, 1, steps, 16)
+    spec_state = SimpleNamespace(
+        temporal=torch.zeros(layers, rows, 1, 16, 16), conv=[conv], intermediate_conv_window=[windows],
+        replayssm_rawk=ring, replayssm_rawv=ring, replayssm_g=ring, replayssm_beta=ring[..., 0],
+    )  # fmt: skip
+    importlib.import_module("pla.decode.kda_mtp_sglang").commit_kda_replayssm_after_verify(
+        spec_state=spec_state,
+        state_batch_indices=torch.tensor([3, 1]),
+        accept_lens=torch.tensor([3, 1]),
+        last_correct_step_indices=torch.tensor([2, 0]),
+        mamba_track_indices=torch.tensor([4, -1]),
+        mamba_steps_to_track=torch.tensor([1, -1]),
+        conv_state_layout=layout,
+    )
+    assert torch.equal(conv, expected)
 
 
 def narrow_second_conv(spec_state):

@@ -1,16 +1,18 @@
 """KDA's verify and commit, with the signatures of SGLang's ReplaySSM."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from torch import Tensor
 
 from pla import _signatures, kernels
-from pla._options import Records, SplitConv
+from pla._options import CONV_WIDTH, Records, SplitConv
 from pla.compat.original._steps import gated_norm, raw_gate, verify
 from pla.compat.original._views import common_rows, count_requests, first, shaped, tensor, unbatched, written
 
 _DEFAULT_NORM_EPS = 1e-5
+_TAPS = CONV_WIDTH - 1
 
 
 def fused_kda_decode_mtp_dspark(
@@ -97,7 +99,7 @@ def commit_kda_replayssm_after_verify(
             `intermediate_conv_window`. A request's row of the windows is its position in the batch.
         mamba_track_indices, mamba_steps_to_track: both states after this step also go to this slot.
         null_block_id: recurrent states in slots up to this one are left alone. The convolution's are not.
-        conv_state_layout: `"dim_width"` for windows of `[C, 3]`, or `"width_dim"` for `[3, C]`.
+        conv_state_layout: `"dim_width"` for windows of `[C, taps]`, or `"width_dim"` for `[taps, C]`.
     """
     if (mamba_track_indices is None) != (mamba_steps_to_track is None):
         raise ValueError("mamba_track_indices, mamba_steps_to_track: expected both or neither, got one")
@@ -159,4 +161,20 @@ def _conv_pairs(spec_state: Any, layout: str) -> Iterator[tuple[Tensor, Tensor]]
     for state, window in zip(states, windows, strict=True):
         tensor("spec_state.conv", state, 4)
         tensor("spec_state.intermediate_conv_window", window, 5)
-        yield (state.mT, window.mT) if layout == "width_dim" else (state, window)
+        yield from _in_three_taps(state.mT, window.mT) if layout == "width_dim" else _in_three_taps(state, window)
+
+
+def _in_three_taps(state: Tensor, window: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Views that cover windows of any width with the three taps that commit copies. They may overlap."""
+    channels, taps = state.shape[-2:]
+    if taps == _TAPS or window.shape[-2:] != (channels, taps) or max(channels, taps) < _TAPS:
+        yield state, window  # commit refuses all but the first of these
+    elif taps > _TAPS:
+        for start in sorted({*range(0, taps - _TAPS, _TAPS), taps - _TAPS}):
+            yield state.narrow(-1, start, _TAPS), window.narrow(-1, start, _TAPS)
+    else:
+        # Three channels stand in for the taps.
+        spare = channels % _TAPS
+        for tap, start in product(range(taps), sorted({0, spare})):
+            to, source = (x[..., start : start + channels - spare, tap] for x in (state, window))
+            yield to.unflatten(-1, (-1, _TAPS)), source.unflatten(-1, (-1, _TAPS))
