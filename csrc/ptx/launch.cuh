@@ -22,12 +22,6 @@ __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ __forceinline__ uint32_t cluster_rank() {
-  uint32_t rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 // Stores into block `rank`'s copy of `slot`, and counts the bytes on its copy of `barrier`.
 __device__ __forceinline__ void send(uint32_t rank, float& slot, float value, Barrier& barrier) {
   asm volatile(

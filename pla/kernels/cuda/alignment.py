@@ -10,8 +10,8 @@ def has_aligned_rows(tensor: Tensor) -> bool:
 
 def is_aligned_pool(pool: Tensor) -> bool:
     """The same for a pool, whose contiguous axis may be either of the last two."""
-    strides = slot, head, value, key = pool.stride()
-    return _is_aligned(pool, strides if key == 1 else (slot, head, key, value))
+    strides = pool.stride()
+    return _is_aligned(pool, strides if strides[-1] == 1 else (*strides[:-2], strides[-1], strides[-2]))
 
 
 def _is_aligned(tensor: Tensor, strides: tuple[int, ...]) -> bool:

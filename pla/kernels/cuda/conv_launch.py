@@ -1,19 +1,18 @@
 """Hands a packed convolution to `csrc/conv/`."""
 
-import torch
-
 from pla._contract import ConvCall
 from pla.kernels.cuda import abi
 from pla.kernels.cuda.alignment import has_aligned_rows, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.cuda.variants import ACTIVATION_TYPES
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
 
 VECTOR = 8  # channels in 16 bytes
 
 LAUNCHERS = {
-    torch.bfloat16: Launcher(Library("conv-bf16", "conv/kernel.cu", ("PLA_ELEMENT=nv_bfloat16",))),
-    torch.float16: Launcher(Library("conv-fp16", "conv/kernel.cu", ("PLA_ELEMENT=half",))),
+    dtype: Launcher(Library(f"conv-{name}", "conv/kernel.cu", (f"PLA_ELEMENT={element}",)))
+    for dtype, (name, element) in ACTIVATION_TYPES.items()
 }
 
 ARGUMENTS = abi.layout(

@@ -12,11 +12,9 @@ from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.decode_configs import DecodeConfig, DecodeShape
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.cuda.tuning import choose_config
+from pla.kernels.cuda.variants import HEAD_DIM, POOL_TYPES, head_size_refusal
 from pla.kernels.devices import describe
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
-
-HEAD_DIM = 128
-_STORED = {torch.float32: ("fp32", "float"), torch.bfloat16: ("bf16", "nv_bfloat16"), torch.float16: ("fp16", "half")}
 
 # By (layer step, the pool's dtype, keys last).
 LAUNCHERS = {
@@ -28,7 +26,7 @@ LAUNCHERS = {
         )
     )
     for layer in (False, True)
-    for dtype, (name, stored) in _STORED.items()
+    for dtype, (name, stored) in POOL_TYPES.items()
     for keys_last in (True, False)
 }
 
@@ -67,8 +65,8 @@ _NO_RING, _NO_LAYER = (bytes(abi.packer(part).size) for part in (_RING, _LAYER))
 def declines(call: DecodeCall | FlushCall) -> str | None:
     state = call.state
     _, _, value_dim, key_dim = state.shape
-    if key_dim != HEAD_DIM or value_dim != HEAD_DIM:
-        return f"it takes K = V = {HEAD_DIM}, got K = {key_dim} and V = {value_dim}"
+    if reason := head_size_refusal(key_dim, value_dim):
+        return reason
     if not is_aligned_pool(state):
         return misaligned("state", state)
     if isinstance(call, DecodeCall):

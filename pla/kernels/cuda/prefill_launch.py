@@ -9,10 +9,10 @@ from pla.kernels.cuda import abi
 from pla.kernels.cuda.alignment import has_aligned_rows, is_aligned_pool, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.cuda.variants import ACTIVATION_TYPES, head_size_refusal
 from pla.kernels.devices import describe
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
 
-HEAD_DIM = 128
 CHUNK = 64
 RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head; the build checks it
 
@@ -20,7 +20,6 @@ _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
 # Heads for each multiprocessor. Half a head takes less time for a chunk, but needs it prepared all the same, so this
 # pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer.
 _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
-_ELEMENTS = {torch.bfloat16: ("bf16", "nv_bfloat16"), torch.float16: ("fp16", "half")}
 
 LAUNCHERS = {
     (rule, dtype): Launcher(
@@ -31,7 +30,7 @@ LAUNCHERS = {
         )
     )
     for rule, constant in _RULES.items()
-    for dtype, (name, element) in _ELEMENTS.items()
+    for dtype, (name, element) in ACTIVATION_TYPES.items()
 }
 
 ARGUMENTS = abi.layout(
@@ -52,10 +51,10 @@ _pack = abi.packer(ARGUMENTS).pack
 
 
 def declines(call: PrefillCall) -> str | None:
-    if call.q.dtype not in _ELEMENTS:
+    if call.q.dtype not in ACTIVATION_TYPES:
         return f"it takes bf16 or fp16 activations, got {call.q.dtype}"
-    if call.q.shape[2] != HEAD_DIM or call.v.shape[2] != HEAD_DIM:
-        return f"it takes K = V = {HEAD_DIM}, got K = {call.q.shape[2]} and V = {call.v.shape[2]}"
+    if reason := head_size_refusal(call.q.shape[2], call.v.shape[2]):
+        return reason
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v)):
         if not has_aligned_rows(tensor):
             return misaligned(name, tensor)

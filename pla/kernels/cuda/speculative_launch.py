@@ -8,13 +8,11 @@ from pla._contract.drafts import Accepted
 from pla._environment import pdl_by_default
 from pla._options import Records
 from pla.kernels.cuda import abi
-from pla.kernels.cuda.alignment import has_aligned_rows, misaligned
+from pla.kernels.cuda.alignment import has_aligned_rows, is_aligned_pool, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
+from pla.kernels.cuda.variants import POOL_TYPES, head_size_refusal
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
-
-HEAD_DIM = 128
-_STORED = {torch.float32: ("fp32", "float"), torch.bfloat16: ("bf16", "nv_bfloat16"), torch.float16: ("fp16", "half")}
 
 # By (the pool's dtype, keys last).
 LAUNCHERS = {
@@ -25,7 +23,7 @@ LAUNCHERS = {
             (f"PLA_STORED={stored}", f"PLA_KEYS_LAST={int(keys_last)}"),
         )
     )
-    for dtype, (name, stored) in _STORED.items()
+    for dtype, (name, stored) in POOL_TYPES.items()
     for keys_last in (True, False)
 }
 
@@ -82,23 +80,19 @@ _pack = abi.packer(ARGUMENTS).pack
 def declines(call: VerifyCall | CommitCall) -> str | None:
     if (state := call.state) is not None:
         value_dim, key_dim = state.shape[-2:]
-        if key_dim != HEAD_DIM or value_dim != HEAD_DIM:
-            return f"it takes K = V = {HEAD_DIM}, got K = {key_dim} and V = {value_dim}"
-        if not _has_aligned_lines(state):
+        if reason := head_size_refusal(key_dim, value_dim):
+            return reason
+        if not is_aligned_pool(state):
             return misaligned("state", state)
     if isinstance(call, VerifyCall):
         if call.out.dtype is torch.float32:
             return "it takes bf16 or fp16 activations, got torch.float32"
-        if call.saves.pool is not None and not _has_aligned_lines(call.saves.pool):
+        if call.saves.pool is not None and not is_aligned_pool(call.saves.pool):
             return misaligned("snapshots", call.saves.pool)
         for name, tensor in (("q", call.q), ("k", call.k)):
             if call.conv is None and not has_aligned_rows(tensor):
                 return misaligned(name, tensor)
     return float64_refusal(call)
-
-
-def _has_aligned_lines(pool: Tensor) -> bool:
-    return has_aligned_rows(pool if pool.stride(-1) == 1 else pool.mT)
 
 
 def launcher_of(call: VerifyCall | CommitCall) -> Launcher:

@@ -1,7 +1,6 @@
 """Allocates the scratch of a prefill call, and launches its kernels."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +18,14 @@ from pla.kernels.triton.prepare_channels import prepare_channels_kernel
 from pla.kernels.triton.rescale import FACTORS, rescale_kernel
 from pla.kernels.triton.scan import scan_kernel
 
+WARPS = 4  # of every prefill kernel but the plan
+
 
 class Tiling(NamedTuple):
     chunk: int
     key_block: int
     value_block: int
     stages: int
-    prepare_warps: int
-    scan_warps: int
 
 
 class Launch(NamedTuple):
@@ -49,14 +48,21 @@ def choose_tiling(rule: Rule, key_dim: int, value_dim: int, dtype: torch.dtype) 
         chunk, value_block, stages = 32 if wide or fp32 else 64, 32, 2 if wide and fp32 else 3
     if rule == "kda" and wide:
         chunk = 16  # with 32, the scan spills heavily, and as Triton 3.6 compiles it for Hopper its output is wrong
-    return Tiling(chunk, key_block, min(next_power_of_two(value_dim), value_block), stages, 4, 4)
+    return Tiling(chunk, key_block, min(next_power_of_two(value_dim), value_block), stages)
+
+
+def run_launches(device: torch.device, launches: Iterable[Launch], **options: object) -> None:
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            run_launches(device, launches, **options)
+        return
+    for kernel, programs, arguments, warps, stages in launches:
+        if programs:
+            kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, **options)
 
 
 def launch_prefill(call: PrefillCall) -> None:
-    with torch.cuda.device(call.q.device) if call.q.is_cuda else nullcontext():
-        for kernel, programs, arguments, warps, stages in prefill_launches(call):
-            if programs:
-                kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages)
+    run_launches(call.device, prefill_launches(call))
 
 
 def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
@@ -83,7 +89,7 @@ def prefill_launches(call: PrefillCall) -> Iterator[Launch]:
 
     if call.rule == "lightning":
         arguments = (chunk_table, out, out.stride(), tokens, value_heads, value_dim, tiling.chunk)
-        yield Launch(clear_kernel, chunks, arguments, warps=4)
+        yield Launch(clear_kernel, chunks, arguments, WARPS)
         inputs = (sequence_table, q, k, dense(call.g), q.stride(), k.stride(), call.scale)
         yield _serial_launch(lightning_kernel, inputs, heads, call, tiling)
     else:
@@ -120,7 +126,7 @@ def _delta_rule_launches(
             scratch(value_heads, tiling.key_block, torch.float32),
         )
         inputs = (chunk_table, q, k, g, q.stride(), k.stride(), g.stride(), call.scale, normalize, *decayed, key_dim)
-        yield Launch(prepare_channels_kernel, chunks * value_heads, (*inputs, *ending), tiling.prepare_warps)
+        yield Launch(prepare_channels_kernel, chunks * value_heads, (*inputs, *ending), WARPS)
         yield _serial_launch(scan_kernel, (sequence_table, *decayed, *prepared), value_heads, call, tiling)
         return
 
@@ -133,13 +139,13 @@ def _delta_rule_launches(
             chunk_table, q, k, q.stride(), k.stride(), *copies, factors,
             tokens, heads, call.scale, normalize, key_dim, tiling.key_block, tiling.chunk,
         ),
-        warps=4,
+        WARPS,
     )  # fmt: skip
     yield Launch(
         prepare_kernel,
         chunks * value_heads,
         (chunk_table, *copies, factors, g, *g.stride(), *ending),
-        tiling.prepare_warps,
+        WARPS,
     )
     yield _serial_launch(scan_kernel, (sequence_table, *copies, None, None, *prepared), heads, call, tiling)
 
@@ -160,7 +166,7 @@ def _serial_launch(kernel: Any, inputs: tuple[object, ...], heads: int, call: Pr
             heads, value_heads, entries, checkpoint.first, checkpoint.stop,
             call.q.shape[2], value_dim, tiling.key_block, tiling.value_block, tiling.chunk, tiling.stages,
         ),
-        tiling.scan_warps,
+        WARPS,
         tiling.stages,
     )  # fmt: skip
 

@@ -15,7 +15,7 @@ from pla._options import Conv, GatedNorm, Records, UpdateRing
 from pla.kernels.triton.commit import commit_kernel, restore_kernel
 from pla.kernels.triton.conv import conv_prefill_kernel, conv_step_kernel
 from pla.kernels.triton.decode import decode_kernel
-from pla.kernels.triton.launch import Launch, dense, gate_numbers, next_power_of_two
+from pla.kernels.triton.launch import Launch, dense, gate_numbers, next_power_of_two, run_launches
 from pla.kernels.triton.ring import flush_kernel
 from pla.kernels.triton.verify import norm_kernel, verify_kernel
 from pla.kernels.triton.verify_conv import verify_conv_kernel
@@ -35,14 +35,7 @@ OPTIONS = {"enable_fp_fusion": False}
 
 
 def launch(call: DecodeCall | FlushCall | ConvCall | VerifyCall | CommitCall) -> None:
-    device = call.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            launch(call)
-        return
-    for kernel, programs, arguments, warps, stages in LAUNCHES[type(call)](call):
-        if programs:
-            kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, **OPTIONS)
+    run_launches(call.device, LAUNCHES[type(call)](call), **OPTIONS)
 
 
 def _decode_launches(call: DecodeCall) -> Iterator[Launch]:
