@@ -42,6 +42,7 @@ def gdn_prefill(
     scale: float | None = None,
     out: Tensor | None = None,
     slot_zero_is_padding: bool = False,
+    batch_invariant: bool = False,
 ) -> PrefillCall:
     """Gated DeltaNet over packed sequences. Returns the output `[T, HV, V]` and updates `state` in place.
 
@@ -62,6 +63,8 @@ def gdn_prefill(
         scale: defaults to `K ** -0.5`.
         out: where to write the output. Rows that belong to no sequence become zero.
         slot_zero_is_padding: treats slot 0 as padding too, as vLLM does.
+        batch_invariant: makes a sequence's bits independent of its neighbours, of its position in the batch, and of
+            a split into calls at multiples of 64 tokens with an fp32 pool. Long sequences with few heads take longer.
 
     Raises:
         TypeError, ValueError: for a bad call, before anything is written.
@@ -71,6 +74,7 @@ def gdn_prefill(
         cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state,
         final_state=final_state, final_slots=final_slots, checkpoints=checkpoints,
         gate=gate, normalize_qk=normalize_qk, scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
 
 
@@ -93,6 +97,7 @@ def kda_prefill(
     scale: float | None = None,
     out: Tensor | None = None,
     slot_zero_is_padding: bool = False,
+    batch_invariant: bool = False,
 ) -> PrefillCall:
     """Kimi Delta Attention: as `gdn_prefill`, with a decay for each key channel, `g` of `[T, HV, K]`."""
     return check_prefill(
@@ -100,6 +105,7 @@ def kda_prefill(
         cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state,
         final_state=final_state, final_slots=final_slots, checkpoints=checkpoints,
         gate=gate, normalize_qk=normalize_qk, scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
 
 
@@ -119,6 +125,7 @@ def lightning_prefill(
     scale: float | None = None,
     out: Tensor | None = None,
     slot_zero_is_padding: bool = False,
+    batch_invariant: bool = False,
 ) -> PrefillCall:
     """Lightning attention: as `gdn_prefill`, with a constant decay `g` of `[HV]` and no delta correction."""
     return check_prefill(
@@ -126,6 +133,7 @@ def lightning_prefill(
         cu_seqlens=cu_seqlens, slots=slots, has_initial_state=has_initial_state,
         final_state=final_state, final_slots=final_slots, checkpoints=checkpoints,
         gate=None, normalize_qk=False, scale=scale, out=out, slot_zero_is_padding=slot_zero_is_padding,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
 
 

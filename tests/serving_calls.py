@@ -66,6 +66,7 @@ def serving_call(operator, slots=(7, -1, 2), *, lengths=(70, 3, 5), dim=16, dtyp
         "ring.decays": randn(ROWS, value_heads, 3, dim if rule == "kda" else 1, dtype=torch.float32).sigmoid(),
         "ring.fill": integers([[1, 3]] * ROWS),
         "slot_zero_is_padding": False,
+        "batch_invariant": True,
     }
     everything |= {
         "window": 3,

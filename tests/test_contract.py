@@ -136,6 +136,7 @@ BAD_VALUES = [
     ("gate.beta_scale", 2.5, ValueError, "2.5"),
     ("normalize_qk", 1, TypeError, "int"),
     ("slot_zero_is_padding", "yes", TypeError, "str"),
+    ("batch_invariant", 1, TypeError, "int"),
     ("scale", math.inf, ValueError, "inf"),
     ("scale", True, TypeError, "bool"),
     ("scale", torch.tensor(1.0), TypeError, "Tensor"),

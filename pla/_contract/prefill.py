@@ -43,6 +43,7 @@ class PrefillCall:
     gate: Gate | None
     normalize_qk: bool
     scale: float
+    batch_invariant: bool  # a sequence's arithmetic may depend on nothing but its own tokens and state
 
     @property
     def device(self) -> torch.device:
@@ -69,12 +70,14 @@ def check_prefill(
     scale: float | None,
     out: Tensor | None,
     slot_zero_is_padding: bool,
+    batch_invariant: bool = False,
 ) -> PrefillCall:
     tokens, value_heads, value_dim, key_dim = check_activations(q, k, v)
     device = q.device
     check_gates(rule, g, beta, gate, tokens, value_heads, key_dim, device)
     check_flag("normalize_qk", normalize_qk)
     check_flag("slot_zero_is_padding", slot_zero_is_padding)
+    check_flag("batch_invariant", batch_invariant)
     scale = check_scale(scale, key_dim)
 
     sequences = check_sequences(cu_seqlens, has_initial_state, device)
@@ -89,7 +92,7 @@ def check_prefill(
     out = check_out(out, (tokens, value_heads, value_dim), v)
     return PrefillCall(
         rule, q, k, v, g, beta, out, sequences, cu_seqlens, has_initial_state,
-        initial, final, checkpoint, positions, gate, normalize_qk, scale,
+        initial, final, checkpoint, positions, gate, normalize_qk, scale, batch_invariant,
     )  # fmt: skip
 
 
