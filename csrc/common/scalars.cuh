@@ -36,6 +36,22 @@ __device__ __forceinline__ float decode_float(uint32_t bits, DType dtype) {
   return __uint_as_float(dtype == kBFloat16 ? bits << 16 : bits);
 }
 
+// Two registers, since ptxas holds back a load into one that another load may still write.
+struct RawScalar {
+  uint32_t half_word, word;
+
+  __device__ __forceinline__ void fetch(const char* from, DType dtype) {
+    half_word = ptx::load_half_word(from);
+    word = ptx::load_word_if(dtype == kFloat32, from, 0);
+  }
+
+  __device__ __forceinline__ float decode(DType dtype) const {
+    const float narrow =
+        dtype == kFloat16 ? __half2float(__ushort_as_half(half_word)) : __uint_as_float(half_word << 16);
+    return ptx::select(dtype == kFloat32, __uint_as_float(word), narrow);
+  }
+};
+
 template <int kRank>
 __device__ __forceinline__ void store_float(const View<kRank>& view, int64_t offset, float x) {
   const uint16_t rounded = view.dtype == kFloat16 ? __half_as_ushort(x) : __bfloat16_as_ushort(x);

@@ -1,7 +1,6 @@
 // The shape of a decode block, which part of the work is its own, and what its threads share.
 #pragma once
 
-#include "common/tiles.cuh"
 #include "decode/params.cuh"
 #include "ptx/launch.cuh"
 
@@ -70,13 +69,6 @@ __device__ __forceinline__ uint32_t quarter_of_lines() {
   return Config::kSplitsKeys ? blockIdx.x % kHeadTiles : threadIdx.x % kGroupThreads / 32;
 }
 
-// Four neighbouring channels.
-struct alignas(16) Quad {
-  float at[kLaneChannels];
-};
-
-__device__ __forceinline__ uint32_t first_channel() { return lane_index() * kLaneChannels; }
-
 struct alignas(16) HeadVector {
   float at[kHeadDim];
 
@@ -109,20 +101,5 @@ struct Shared {
   std::conditional_t<Config::kLayer, ForNorm, Nothing> norm;
   std::conditional_t<Config::kRing, ForRing, Nothing> ring;
 };
-
-// The product of two vectors of which each lane has a quad.
-__device__ __forceinline__ float warp_dot(const Quad& a, const Quad& b) {
-  float sum = fmaf(a.at[3], b.at[3], fmaf(a.at[2], b.at[2], fmaf(a.at[1], b.at[1], __fmul_rn(a.at[0], b.at[0]))));
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  return sum;
-}
-
-__device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
-  return {__fmul_rn(a.at[0], b.at[0]), __fmul_rn(a.at[1], b.at[1]), __fmul_rn(a.at[2], b.at[2]),
-          __fmul_rn(a.at[3], b.at[3])};
-}
-
-__device__ __forceinline__ Quad repeated(float x) { return {x, x, x, x}; }
 
 }  // namespace pla::decode

@@ -19,8 +19,7 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-
+#include "common/shared_limit.cuh"
 #include "decode/prefetch.cuh"
 #include "decode/step.cuh"
 
@@ -96,21 +95,6 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
   return heads;
 }
 
-// Once for each kernel and device, since it takes as long as a launch.
-template <typename Config, auto kKernel>
-cudaError_t raise_shared_memory_limit() {
-  constexpr int kMostBytes = Tiles<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
-  if (kMostBytes + sizeof(Shared<Config>) <= 48 * 1024) return cudaSuccess;
-  static std::atomic<uint64_t> raised_on;
-  int device;
-  if (const cudaError_t error = cudaGetDevice(&device)) return error;
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (raised_on & bit) return cudaSuccess;
-  const cudaError_t error = cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
-  if (error == cudaSuccess) raised_on |= bit;
-  return error;
-}
-
 template <typename Config, auto kKernel>
 const char* launch(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
   int parallel_heads = params.group;
@@ -133,7 +117,9 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   }
 
   constexpr int kMaxGridZ = 65535;
-  cudaError_t error = raise_shared_memory_limit<Config, kKernel>();
+  constexpr int kMostBytes = Tiles<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
+  constexpr bool kExceedsLimit = kMostBytes + sizeof(Shared<Config>) > 48 * 1024;
+  cudaError_t error = kExceedsLimit ? raise_shared_memory_limit<kMostBytes, kKernel>() : cudaSuccess;
   for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
     const cudaLaunchConfig_t config = {
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),

@@ -27,22 +27,6 @@ class Slot {
   uint32_t high_word_;
 };
 
-// Two registers, since ptxas holds back a load into one that another load may still write.
-struct RawScalar {
-  uint32_t half_word, word;
-
-  __device__ __forceinline__ void fetch(const char* from, DType dtype) {
-    half_word = ptx::load_half_word(from);
-    word = ptx::load_word_if(dtype == kFloat32, from, 0);
-  }
-
-  __device__ __forceinline__ float decode(DType dtype) const {
-    const float narrow =
-        dtype == kFloat16 ? __half2float(__ushort_as_half(half_word)) : __uint_as_float(half_word << 16);
-    return ptx::select(dtype == kFloat32, __uint_as_float(word), narrow);
-  }
-};
-
 // Four elements, `stride` bytes apart. Packed ones are known to be adjacent bf16. Those that do not exist are zero.
 template <bool kPacked>
 struct RawQuad {

@@ -10,13 +10,12 @@
 #include <type_traits>
 
 #include "common/gates.cuh"
-#include "common/pool.cuh"
+#include "common/quads.cuh"
 #include "decode/arguments.h"
 
 namespace pla::decode {
 
 constexpr int kConvWidth = 4;
-constexpr int kLaneChannels = kHeadDim / 32;
 
 // A warp prepares one of these for the block.
 enum Part { kQuery, kKey, kValue, kGates };

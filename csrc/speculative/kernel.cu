@@ -20,8 +20,7 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-
+#include "common/shared_limit.cuh"
 #include "ptx/launch.cuh"
 #include "speculative/chain.cuh"
 #include "speculative/commit.cuh"
@@ -59,22 +58,6 @@ __global__ __launch_bounds__(kThreads) void conv_kernel(const __grid_constant__ 
   convolve_head(params);
 }
 
-// Once for each device, since it takes as long as a launch.
-inline cudaError_t raise_shared_memory_limits() {
-  constexpr int kMostBytes = 160 * 1024;  // 32 records of inputs take 134 KiB
-  static std::atomic<uint64_t> raised_on;
-  int device;
-  if (const cudaError_t error = cudaGetDevice(&device)) return error;
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (raised_on & bit) return cudaSuccess;
-  for (const auto kernel : {verify_kernel, chain_kernel, commit_kernel}) {
-    const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes);
-    if (error) return error;
-  }
-  raised_on |= bit;
-  return cudaSuccess;
-}
-
 inline cudaError_t launch(void (*kernel)(Params), Params& params, int blocks_per_request, int shared_bytes,
                           cudaStream_t stream, int bands = 1) {
   const SpeculativeArguments& call = params.call;
@@ -102,7 +85,9 @@ inline void take_inputs_from(const View<2>& convolved, Drafts& drafts) {
 }
 
 inline cudaError_t run(const SpeculativeArguments& call, cudaStream_t stream) {
-  if (const cudaError_t error = raise_shared_memory_limits()) return error;
+  constexpr int kMostBytes = 160 * 1024;  // 32 records of inputs take 134 KiB
+  if (const cudaError_t error = raise_shared_memory_limit<kMostBytes, verify_kernel, chain_kernel, commit_kernel>())
+    return error;
   Params params = make_params(call);
   const int conv_blocks = (call.conv.channels + kThreads - 1) / kThreads;
   if (call.is_commit) {

@@ -3,25 +3,12 @@
 #pragma once
 
 #include "common/gates.cuh"
-#include "common/pool.cuh"
-#include "common/tiles.cuh"
+#include "common/quads.cuh"
 #include "speculative/arguments.h"
 
 namespace pla::speculative {
 
 constexpr int kThreads = kHeadDim;
-
-// A lane's four channels, when a warp has a vector.
-struct alignas(16) Quad {
-  float at[4];
-};
-
-__device__ __forceinline__ Quad repeated(float x) { return {x, x, x, x}; }
-
-__device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
-  return {__fmul_rn(a.at[0], b.at[0]), __fmul_rn(a.at[1], b.at[1]), __fmul_rn(a.at[2], b.at[2]),
-          __fmul_rn(a.at[3], b.at[3])};
-}
 
 // The conditional operator would choose between their addresses, and so put them in memory.
 __device__ __forceinline__ Quad select(bool condition, const Quad& a, const Quad& b) {
@@ -33,18 +20,6 @@ __device__ __forceinline__ Quad select(bool condition, const Quad& a, const Quad
 
 // Tells the compiler that every lane has this value, so that addresses and branches are worked out once for the warp.
 __device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
-
-__device__ __forceinline__ uint32_t first_channel() { return lane_index() * 4; }
-
-__device__ __forceinline__ float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
-}
-
-__device__ __forceinline__ float warp_dot(const Quad& a, const Quad& b) {
-  return warp_sum(fmaf(a.at[3], b.at[3], fmaf(a.at[2], b.at[2], fmaf(a.at[1], b.at[1], a.at[0] * b.at[0]))));
-}
 
 __device__ __forceinline__ Quad normalized(const Quad& x) {
   return x * repeated(ptx::rsqrt(warp_dot(x, x) + kNormEpsilon));
@@ -87,22 +62,7 @@ class RawIndex {
   DType dtype_;
 };
 
-struct RawScalar {
-  uint32_t half_word, word;
-
-  __device__ __forceinline__ void fetch(const char* from, DType dtype) {
-    half_word = ptx::load_half_word(from);
-    word = ptx::load_word_if(dtype == kFloat32, from, 0);
-  }
-
-  __device__ __forceinline__ float decode(DType dtype) const {
-    const float narrow =
-        dtype == kFloat16 ? __half2float(__ushort_as_half(half_word)) : __uint_as_float(half_word << 16);
-    return ptx::select(dtype == kFloat32, __uint_as_float(word), narrow);
-  }
-};
-
-// The same, if it is known to be fp32.
+// A RawScalar that is known to be fp32.
 struct RawFloat32 {
   uint32_t word;
 
