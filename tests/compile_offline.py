@@ -44,14 +44,14 @@ class AbsentGpu:
         return self.target
 
 
-def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False, rule="gdn"):
+def compile_prefill(key_dim, value_dim, dtype, tokens=128, sequences=2, every_option=False, rule="gdn", **flags):
     q = torch.empty(tokens, 2, key_dim, dtype=getattr(torch, dtype))
     v = q.new_empty(tokens, 4, value_dim)
     beta = torch.empty(4, tokens).T
     g = {"gdn": beta, "kda": torch.empty(tokens, 4, key_dim), "lightning": torch.empty(4)}[rule]
     pool = torch.empty(sequences, 4, value_dim, key_dim)
     indices = torch.empty(sequences + 1, dtype=torch.int32)
-    options = keyword_defaults("gdn_prefill") | {"cu_seqlens": indices}
+    options = keyword_defaults("gdn_prefill") | {"cu_seqlens": indices} | flags
     if every_option:
         entries = torch.empty(sequences, sequences, dtype=torch.int64)
         options |= {

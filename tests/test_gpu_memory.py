@@ -35,16 +35,16 @@ def test_memcheck_is_clean(backend):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", ["gdn_prefill", "kda_prefill", "lightning_prefill"])
-def test_whole_and_half_heads_give_the_same_bits(name):
+def test_whole_and_half_heads_give_the_same_bits_if_batch_invariant(name):
     (operator,) = (operator for operator in OPERATORS if operator.name == name)
     compared = 0
     for (case, halves), (_, wholes) in zip(small_calls(operator), small_calls(operator), strict=True):
         if operator.cuda_may_decline(halves):
             continue
         with pla.kernels.use_backend("cuda"):
-            halves["out"] = getattr(pla.kernels, name)(**halves)
+            halves["out"] = getattr(pla.kernels, name)(**halves | {"batch_invariant": True})
             with whole_heads():
-                wholes["out"] = getattr(pla.kernels, name)(**wholes)
+                wholes["out"] = getattr(pla.kernels, name)(**wholes | {"batch_invariant": True})
         torch.testing.assert_close(
             named_tensors(wholes), named_tensors(halves), rtol=0, atol=0, equal_nan=True, msg=f"{case} differs"
         )

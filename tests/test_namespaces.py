@@ -174,6 +174,13 @@ def test_the_operator_that_serves_a_call(operator, name, expected, calls):
     assert list(map(type, calls)) == expected
 
 
+@pytest.mark.parametrize("operator", [QLA, QLA_PACKED], ids=lambda operator: operator.name)
+def test_without_auto_cp_no_sequence_is_split(operator, calls):
+    for hint in ({}, {"auto_cp": True}, {"auto_cp": False}):
+        call(operator, build(operator, "pool/gathered") | hint)
+    assert [checked.batch_invariant for checked in calls] == [False, False, True]
+
+
 def test_a_step_that_must_not_write_does_not_go_to_decode(calls):
     call(K_LAST, build(K_LAST, "step/sglang-padding") | {"disable_state_update": True})
     assert [(checked.window, checked.update_state) for checked in calls] == [(1, False)]

@@ -52,7 +52,7 @@ def test_the_kernels_compile_within_99_kib(capability, rule):
     shapes = [(128, 128, "bfloat16"), (128, 128, "float32"), (256, 256, "float16"), (256, 256, "float32")]
     calls = [{"key_dim": key, "value_dim": value, "dtype": dtype} for key, value, dtype in shapes]
     calls[0] |= {"every_option": True}
-    calls += [{"key_dim": 16, "value_dim": 16, "dtype": "float16"}]
+    calls += [{"key_dim": 16, "value_dim": 16, "dtype": "float16", "batch_invariant": True}]
     if capability == 90 or (capability == 89 and rule != "gdn"):
         calls = calls[:1]  # 8.9 has the instructions and the pipelining of 8.0, and 9.0 over twice the shared memory
     for call, kernels in zip(

@@ -30,6 +30,8 @@ def prefill(call: PrefillCall) -> None:
     tokens, value_heads, value_dim = call.v.shape
     offsets = [0, tokens] if call.cu_seqlens is None else call.cu_seqlens.clamp(0, tokens).tolist()
     out = torch.zeros_like(call.out)
+    # A call that ends at a multiple of 64 tokens rounds the state to its pool, so an invariant one rounds it at each.
+    rounds = call.batch_invariant and (call.final.pool is None or call.final.pool.dtype is not torch.float64)
 
     for n, (begin, end) in enumerate(pairwise(offsets)):
         row = _row(call.initial, n)
@@ -41,11 +43,14 @@ def prefill(call: PrefillCall) -> None:
 
         length = max(end - begin, 0)
         saves = _checkpoint_entries(call, n, length)
-        for start, stop in pairwise(sorted({0, *saves, length})):
+        starts = range(0, length, CHECKPOINT_INTERVAL) if call.batch_invariant else ()
+        for start, stop in pairwise(sorted({0, *starts, *saves, length})):
             span = slice(begin + start, begin + stop)
             out[span], state = _scan.get()(
                 *scan_operands(call, (call.q[span], call.k[span], call.v[span]), span), state
             )
+            if rounds:
+                state = state.float().double()
             for entry in saves.get(stop, ()):
                 _store(call.checkpoint, (n, entry), state)
         _store(call.final, n, state)

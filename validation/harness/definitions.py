@@ -85,6 +85,7 @@ class Case:
     memory_gib: int = 0
     sick: tuple[int, ...] = ()  # sequences that are given NaN, whose own results mean nothing
     golden: bool = False  # inputs and results are read from `golden/`; only the writer runs the builder
+    by_chunk: bool = False  # prefill: the limit also holds for each 64 tokens of the output on their own
 
 
 class Region(NamedTuple):

@@ -1,6 +1,7 @@
 """What is under test: one of our back ends, or somebody else's function."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class Target:
         keywords = dict(arguments)
         positional = [keywords.pop(name) for name in operator.positional]
         if self.function is not None:
+            if "batch_invariant" in keywords and not _takes(self.function, "batch_invariant"):
+                raise NotImplementedError("the function has no argument batch_invariant")
             return self.function(*positional, **keywords)
         with pla.kernels.use_backend(self.name):
             return (operator.function or getattr(pla.kernels, operator.name))(*positional, **keywords)
@@ -56,6 +59,16 @@ class Target:
         if any(tensors[name].dtype is torch.float64 for name in _ACTIVATIONS_AND_POOLS if name in tensors):
             return True
         return self.name == "cuda" and operator.cuda_may_decline(arguments)
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # a compiled function may have no signature
+    return True
 
 
 def backend_target(name: str, device: torch.device) -> Target:

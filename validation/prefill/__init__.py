@@ -11,11 +11,15 @@ from validation.prefill.golden_cases import golden_cases
 from validation.prefill.judge import cuda_may_decline, judge
 from validation.prefill.numerical_cases import numerical_cases
 from validation.prefill.serving_cases import recompile_cases, serving_cases
+from validation.prefill.splitting_cases import split_graph_cases, splitting_cases
 
 
 def prefill_operator(rule: Rule, aliases: tuple[str, ...] = ()) -> Operator:
-    # Recompiles come first: later, other cases would have compiled what they look for.
-    groups = (recompile_cases, golden_cases, contract_cases, numerical_cases, serving_cases)
+    # Recompiles come first: later, other cases would have compiled what they look for. Graphs come last.
+    groups = (
+        recompile_cases, golden_cases, contract_cases, numerical_cases, splitting_cases, serving_cases,
+        split_graph_cases,
+    )  # fmt: skip
     return Operator(
         name=f"{rule}_prefill",
         aliases=aliases,

@@ -1,6 +1,7 @@
 """Compares a finished prefill call with the oracle, and says where it is wrong."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from validation.harness.definitions import Case, Verdict
 from validation.harness.judging import is_aligned, is_aligned_pool, record, wrong_return
 from validation.metrics import first_bad_token, output_errors, state_errors
 from validation.prefill.routing import Destination, Routing, route
+
+_CHUNK = 64
 
 
 def judge(case: Case, arguments: Arguments, returned: object, expected: Mapping[str, Tensor]) -> Verdict:
@@ -63,6 +66,25 @@ def _judge_output(
         return f"sequence {sequence}, head {head}, first bad token {token} of {end - begin}"
 
     record(verdict, case, "out", errors, judged, place)
+    if case.by_chunk:
+        _judge_chunks(verdict, case, out, expected["out"], routing, judged)
+
+
+def _judge_chunks(
+    verdict: Verdict, case: Case, out: Tensor, expected: Tensor, routing: Routing, judged: Tensor
+) -> None:
+    """Over a whole sequence, a wrong stretch hides behind larger outputs or among many right ones."""
+    offsets = routing.offsets.tolist()
+    for sequence in judged.nonzero()[:, 0].tolist():
+        begin, end = offsets[sequence : sequence + 2]
+        if chunks := (end - begin) // _CHUNK:  # a shorter tail could be near zero by chance
+            rows = slice(begin, begin + chunks * _CHUNK)
+            actual, wanted = (x[rows].unflatten(0, (chunks, _CHUNK)).transpose(1, 2) for x in (out, expected))
+            record(verdict, case, "out", state_errors(actual, wanted), None, partial(_chunk_place, sequence))
+
+
+def _chunk_place(sequence: int, chunk: int, head: int) -> str:
+    return f"sequence {sequence}, head {head}, tokens {chunk * _CHUNK} to {(chunk + 1) * _CHUNK - 1}"
 
 
 def judge_unowned_rows(verdict: Verdict, out: Tensor, routing: Routing) -> None:

@@ -43,6 +43,17 @@ def normal(size: float, *names: str) -> Edit:
     return edit
 
 
+def decay_rates(*rates: float) -> Edit:
+    """Scales each value head's log decay to a mean of `-rate` for a token."""
+
+    def edit(arguments: Arguments, random: Random) -> None:
+        g = arguments["g"]
+        for head, rate in zip(g.unbind(min(g.dim() - 1, 1)), rates, strict=True):
+            head.div_(head.mean()).mul_(-rate)
+
+    return edit
+
+
 def nan_tokens(begin: int, end: int | None = None) -> Edit:
     def edit(arguments: Arguments, random: Random) -> None:
         for name in ("q", "k", "v", "g", "beta"):

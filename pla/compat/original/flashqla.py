@@ -1,7 +1,7 @@
 """GDN prefill, with the signatures of the original's FlashQLA.
 
-`auto_cp`, `overlap_warmup_threshold`, `force_tc01_cp_candidate` and `raw_cu_seqlens` steer how the original plans its
-work, not which result it gives, so any value of theirs is served.
+`auto_cp=False` forbids splitting a sequence, which here is `batch_invariant=True`. `overlap_warmup_threshold`,
+`force_tc01_cp_candidate` and `raw_cu_seqlens` only steer the original's plan, so any value of theirs is served.
 """
 
 from collections.abc import Sequence
@@ -80,6 +80,7 @@ def chunk_gated_delta_rule_fwd(
     out = kernels.gdn_prefill(
         q, k, v, g, beta, state, cu_seqlens=cu_seqlens, slots=initial_state_indices,
         final_state=None if final is None else final.mT, gate=gate, normalize_qk=bool(normalize_qk), scale=scale,
+        batch_invariant=not auto_cp,
     )  # fmt: skip
     if output_final_state and state is not None and initial_state_indices is not None:
         final = state[initial_state_indices % len(state)].to(dtype)  # padding must not index outside the pool
@@ -115,7 +116,7 @@ def gdn_prefill_packed_qkv_fwd(
     dim = channels // (2 * num_qk_heads + num_v_heads)
     q, k, v = (x[None] for x in split_qkv(packed_qkv, num_qk_heads, dim, num_v_heads, dim))
     return chunk_gated_delta_rule_fwd(
-        q, k, v, None, None, scale, initial_state, initial_state_indices, cu_seqlens, output_final_state,
+        q, k, v, None, None, scale, initial_state, initial_state_indices, cu_seqlens, output_final_state, auto_cp,
         normalize_qk=True, raw_gate_a=raw_gate_a, raw_beta_b=raw_beta_b, A_log=A_log, dt_bias=dt_bias,
         final_state_dtype=final_state_dtype,
     )  # fmt: skip

@@ -60,7 +60,7 @@ def _reason_to_stand_aside(backend: Any) -> str | None:
     if is_hip() or is_npu() or is_xpu() or is_cpu():
         return "the plug-in is for CUDA devices"
     if get_exec().deterministic.enable_deterministic_inference:
-        return "deterministic inference needs kernels whose bits do not depend on the batch"
+        return "deterministic inference is left to SGLang's own kernels"
     return reason_against_heads(*backend.state_pool.mamba_cache.temporal.shape[-2:])
 
 

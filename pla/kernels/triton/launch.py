@@ -119,6 +119,7 @@ def _delta_rule_launches(
         tokens, heads, value_heads, kind, value_dim, tiling.key_block, tiling.chunk,
     )  # fmt: skip
     tile, normalize = tiling.chunk * tiling.key_block, int(call.normalize_qk)
+    scanning = (*prepared, call.batch_invariant)
 
     if call.rule == "kda":
         decayed = (
@@ -127,7 +128,7 @@ def _delta_rule_launches(
         )
         inputs = (chunk_table, q, k, g, q.stride(), k.stride(), g.stride(), call.scale, normalize, *decayed, key_dim)
         yield Launch(prepare_channels_kernel, chunks * value_heads, (*inputs, *ending), WARPS)
-        yield _serial_launch(scan_kernel, (sequence_table, *decayed, *prepared), value_heads, call, tiling)
+        yield _serial_launch(scan_kernel, (sequence_table, *decayed, *scanning), value_heads, call, tiling)
         return
 
     copies = (scratch(heads, tile), scratch(heads, tile), scratch(heads, tile) if q.dtype is torch.float32 else None)
@@ -147,7 +148,7 @@ def _delta_rule_launches(
         (chunk_table, *copies, factors, g, *g.stride(), *ending),
         WARPS,
     )
-    yield _serial_launch(scan_kernel, (sequence_table, *copies, None, None, *prepared), heads, call, tiling)
+    yield _serial_launch(scan_kernel, (sequence_table, *copies, None, None, *scanning), heads, call, tiling)
 
 
 def _serial_launch(kernel: Any, inputs: tuple[object, ...], heads: int, call: PrefillCall, tiling: Tiling) -> Launch:

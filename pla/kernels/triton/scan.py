@@ -10,7 +10,8 @@ With the symbols of `prepare`, and S the transposed state `[KEY_BLOCK, VALUE_BLO
 For KDA the decays are in the tiles that `prepare_channels` wrote, and S decays by key channel.
 
 Operands are fp16 and sums are fp32. S is held times a power of two that follows its size, so that S, R and W stay in
-fp16's range whatever the size of the values.
+fp16's range whatever the size of the values. That power decides what underflows, and it depends on the chunk before.
+With INVARIANT each chunk derives it anew from the fp32 state alone, as a call that started there would.
 """
 
 import triton
@@ -47,6 +48,12 @@ def _follow(exponent: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tens
     return exponent + shift, power_of_two(shift)
 
 
+@triton.jit
+def _scale_afresh(state: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    exponent, rescale = _follow(tl.zeros((), tl.int32), tl.max(tl.abs(state)))
+    return exponent, state * rescale
+
+
 @triton.jit(
     do_not_specialize=["heads", "value_heads", "checkpoint_entries", "checkpoint_first", "checkpoint_stop"],
     do_not_specialize_on_alignment=["checkpoint_positions", "checkpoint_slots"],
@@ -60,6 +67,7 @@ def scan_kernel(
     channel_decays: tl.tensor,
     triangles: tl.tensor,
     coefficients: tl.tensor,
+    INVARIANT: tl.constexpr,
     v: tl.tensor,  # [T, HV, V]
     out: tl.tensor,  # [T, HV, V]
     initial_pool: tl.tensor,  # [slots, HV, V, K] or None, like the other two
@@ -89,8 +97,9 @@ def scan_kernel(
     head, channel, row, _ = place
     begin, length, initial_row, final_row, first_chunk = read_sequence(sequence_table, n)
     state = load_state(initial_pool, initial_strides, initial_row, place)
-    exponent, rescale = _follow(tl.zeros((), tl.int32), tl.max(tl.abs(state)))
-    state *= rescale
+    exponent = tl.zeros((), tl.int32)
+    if not INVARIANT:
+        exponent, state = _scale_afresh(state)
 
     index = tl.arange(0, CHUNK)
     in_values = (row < VALUE_DIM)[None, :]
@@ -141,6 +150,8 @@ def scan_kernel(
                 low_rows = tl.load(keys_low + tile + copy)
             values = tl.load(v + chunk * CHUNK * v_strides[0], mask=present, other=0.0).to(tl.float32)
 
+            if INVARIANT:
+                exponent, state = _scale_afresh(state * power_of_two(-exponent))
             rounded_state = state.to(tl.float16)
             if per_channel:
                 predictions = tl.dot(unpack_tile(readout_rows, CHUNK), rounded_state)
