@@ -1,4 +1,4 @@
-"""Having passed once makes a decode call cheaper, and never lets a bad one through."""
+"""Having passed once makes a decode or prefill call cheaper, and never lets a bad one through."""
 
 import pytest
 import torch
@@ -6,11 +6,12 @@ from serving_calls import invoke, parameters, serving_call, without
 
 import pla.kernels
 from pla import _signatures
-from pla._contract import decode, memo
+from pla._contract import decode, memo, prefill
 from pla.kernels import dispatch, use_backend
 from pla.kernels.dtypes import without_float64_gates
 
 STEPS = ["gdn_decode", "kda_decode", "lightning_decode", "gdn_layer_step", "kda_layer_step"]
+PREFILLS = ["gdn_prefill", "kda_prefill", "lightning_prefill"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,8 @@ def _nothing_remembered():
 @pytest.fixture
 def full_checks(monkeypatch):
     checks, check_gates = [], decode.check_gates
-    monkeypatch.setattr(decode, "check_gates", lambda *arguments: checks.append(check_gates(*arguments)))
+    for contract in (decode, prefill):
+        monkeypatch.setattr(contract, "check_gates", lambda *arguments: checks.append(check_gates(*arguments)))
     return checks
 
 
@@ -36,13 +38,15 @@ def spoiled(value):
     return [*wrong, value.clone().requires_grad_()] if value.is_floating_point() else wrong
 
 
-@pytest.mark.parametrize("operator", STEPS)
+@pytest.mark.parametrize("operator", STEPS + PREFILLS)
 def test_every_argument_is_still_checked(operator):
     good = serving_call(operator)
     good["out"] = check(operator, good).out
     check(operator, good)
     for name, value in good.items():
         for wrong in spoiled(value):
+            if operator in PREFILLS and value is good["state"] and getattr(wrong, "shape", ()) == value[:1].shape:
+                continue  # with slots, a pool may have any number of rows
             with pytest.raises((TypeError, ValueError)):
                 check(operator, good | {name: wrong})
 
@@ -57,6 +61,29 @@ def test_other_tensors_of_the_same_kind_skip_the_full_check(full_checks, operato
             call = check(operator, flat)
             assert (call.state is flat["state"], call.initial.slots is flat["slots"], call.out.dtype) == (1, 1, dtype)
     assert len(full_checks) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("operator", PREFILLS)
+def test_prefill_with_other_counts_skips_the_full_check(full_checks, operator, device):
+    for lengths in ((70, 3, 5), (9,), (1, 0, 200, 7, 4)):
+        call = check(operator, serving_call(operator, range(len(lengths)), lengths=lengths, device=device))
+        assert (call.sequences, len(call.out), call.scale) == (len(lengths), sum(lengths), 0.25)
+    assert len(full_checks) == 1
+
+
+def test_what_depends_on_the_counts_of_prefill_is_still_checked():
+    def flat(sequences, tokens):
+        arguments = without(serving_call("gdn_prefill", [0] * sequences, lengths=[tokens]), "slots")
+        return arguments | {"out": torch.zeros(999).as_strided(arguments["v"].shape, (16, 64, 1))}
+
+    check("gdn_prefill", flat(1, 4))
+    with pytest.raises(ValueError, match=r"^out: .* do not overlap"):
+        check("gdn_prefill", flat(1, 5))
+    with pytest.raises(ValueError, match=r"^state: expected a row for each of the 13"):
+        check("gdn_prefill", flat(13, 1))
+    with pytest.raises(ValueError, match=r"^cu_seqlens: expected at least one offset"):
+        check("gdn_prefill", flat(1, 4) | {"cu_seqlens": torch.zeros(0, dtype=torch.int32)})
 
 
 def test_a_tensor_that_changed_in_place_or_moved_to_another_argument_is_checked_again():

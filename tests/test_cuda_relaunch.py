@@ -1,4 +1,4 @@
-"""A decode call like an earlier one takes a shorter way to the cuda launcher, and hands it the same bytes."""
+"""A call like an earlier one takes a shorter way to the cuda launcher, and hands it the same bytes."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ from serving_calls import invoke, parameters, serving_call, without
 from pla import _signatures
 from pla._contract import memo
 from pla.kernels import Conv, cuda, use_backend
-from pla.kernels.cuda import abi, decode_launch, tuning
+from pla.kernels.cuda import abi, decode_launch, prefill_launch, tuning
 from pla.kernels.cuda.decode_configs import DecodeConfig
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.devices import Chip
@@ -23,15 +23,16 @@ CHIP = Chip("Example", is_ppu=False, is_hopper=True, multiprocessors=132)
 def launches(monkeypatch):
     """Lets the cuda back end take CPU tensors as far as its launcher."""
     seen = SimpleNamespace(arguments=[], full_runs=0)
-    run = decode_launch.run
+    run = cuda.run
 
     def counted_run(call):
         seen.full_runs += 1
         run(call)
 
     monkeypatch.setattr(cuda, "require", lambda device: None)
-    monkeypatch.setattr(decode_launch, "run", counted_run)
-    monkeypatch.setattr(decode_launch, "describe", lambda device: CHIP)
+    monkeypatch.setattr(cuda, "run", counted_run)
+    for family in (decode_launch, prefill_launch):
+        monkeypatch.setattr(family, "describe", lambda device: CHIP)
     monkeypatch.setattr(tuning, "_look_up", lambda device, shape: DecodeConfig(1, 4))
     monkeypatch.setattr(Launcher, "load", lambda self: None)
     monkeypatch.setattr(Launcher, "__call__", lambda self, packed, _: seen.arguments.append((self.library, packed)))
@@ -128,3 +129,56 @@ def test_calls_that_need_more_than_new_addresses_take_the_long_way(launches, cha
     for _ in range(2):
         warm_up(change=change)
     assert launches.full_runs == 4
+
+
+@pytest.fixture
+def _no_scratch(monkeypatch):
+    """Scratch memory would have another address in each launch."""
+    empty, kept = torch.Tensor.new_empty, torch.empty(0)
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda x, *shape, **options: kept if options else empty(x, *shape), raising=False
+    )
+
+
+@pytest.mark.usefixtures("_no_scratch")
+@pytest.mark.parametrize("absent", [(), ("checkpoints", "gate", "has_initial_state")])
+@pytest.mark.parametrize("operator", ["gdn_prefill", "kda_prefill", "lightning_prefill"])
+def test_prefill_with_other_counts_takes_the_short_way(launches, operator, absent):
+    warm_up(operator, lambda flat: without(flat, *absent))
+    for lengths in ((1,), (300, 0), (2,) * 70):
+        flat = serving_call(operator, range(len(lengths)), lengths=lengths, dim=128, dtype=torch.bfloat16)
+        assert takes_the_short_way(launches, operator, without(flat, *absent))
+
+
+@pytest.mark.usefixtures("_no_scratch")
+def test_the_reserved_row_of_a_prefill_follows_its_pools(launches):
+    def flat(shares_the_pool):
+        arguments = new_call("gdn_prefill") | {"slot_zero_is_padding": True, "final_slots": torch.tensor([0, 1, 3])}
+        other = torch.Tensor.detach if shares_the_pool else torch.Tensor.clone
+        return arguments | {name: other(arguments["state"]) for name in ("final_state", "checkpoints.pool")}
+
+    warm_up("gdn_prefill", lambda _: flat(False))
+    assert takes_the_short_way(launches, "gdn_prefill", flat(True))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "g", "state", "checkpoints.pool"])
+def test_a_misaligned_prefill_is_still_declined(launches, name):
+    def flat():
+        arguments = new_call("kda_prefill")
+        return arguments | {"checkpoints.pool": arguments["state"].clone()}
+
+    warm_up("kda_prefill", lambda _: flat())
+    misaligned = flat()
+    misaligned[name] = misaligned[name].new_zeros(misaligned[name].numel() + 1)[1:].view_as(misaligned[name])
+    with use_backend("cuda"), pytest.raises(UnsupportedCallError, match=f"{name} with .* 16-byte aligned"):
+        invoke("kda_prefill", misaligned)
+
+
+def test_a_token_stride_that_one_token_got_away_with_is_declined_for_two(launches):
+    def flat(tokens):
+        arguments = serving_call("gdn_prefill", [0], lengths=[tokens], dim=128, dtype=torch.bfloat16)
+        return arguments | {"q": torch.zeros(999, dtype=torch.bfloat16).as_strided((tokens, 1, 128), (129, 128, 1))}
+
+    warm_up("gdn_prefill", lambda _: flat(1))
+    with use_backend("cuda"), pytest.raises(UnsupportedCallError, match="16-byte aligned"):
+        invoke("gdn_prefill", flat(2))

@@ -1,8 +1,11 @@
-"""Remembers which decode calls passed the contract, so that the like of one passes again at a fraction of the cost.
+"""Remembers which calls passed the contract, so that the like of one passes again at a fraction of the cost.
 
 Reading one tensor's metadata from Python takes about as long as PyTorch's `TensorGuards` takes to compare that of ten:
 class, layout, dtype, device, shape, strides and `requires_grad`. The verdict depends on nothing else about a tensor, so
 no tensor, address or value is kept. That class is private: without it, every call gets the full check.
+
+Decode comes in few batch sizes, so its kinds have exact shapes. Prefill's counts of tokens and sequences change with
+every step, so its kinds leave the first axis of the `counted` tensors open, and its contract compares those.
 """
 
 from collections.abc import Callable
@@ -22,7 +25,7 @@ _MAX_VARIANTS = 8
 
 
 class Verdict(NamedTuple):
-    """What the contract worked out for a good call."""
+    """What the contract worked out for a good decode call."""
 
     heads: int
     rows: int
@@ -32,27 +35,28 @@ class Verdict(NamedTuple):
 
 @dataclass(slots=True)
 class Kind:
-    """Good calls that differ in nothing but their tensors' addresses and values."""
+    """Good calls that differ in nothing but their tensors' addresses, values and open axes."""
 
     guards: Any
-    verdict: Verdict
+    verdict: Any  # a `Verdict`, or the scale of a prefill call
     relaunch: Callable[[Any], bool] | None = None  # a back end's shortcut for them, which says whether it ran
 
 
 _recalled: ContextVar[Kind | None] = ContextVar("recalled_kind", default=None)
 
-# The kind of the decode call that this thread checked last, or None if it had not been seen before.
+# The kind of the decode or prefill call that this thread checked last, or None if it had not been seen before.
 recalled_kind = _recalled.get
 
-# Every argument: those that are not tensors, the tensors (one with the batch size first), and the bundles.
-Arguments = tuple[
-    tuple[Any, ...], tuple[Tensor | None, ...], Gate | None, UpdateRing | None, Conv | None, GatedNorm | None
-]
+Tensors = tuple[Tensor | None, ...]
+# Every argument: those that are not tensors, the tensors, and the bundles. The counted tensors come first, or else one
+# with the batch size.
+Arguments = tuple[tuple[Any, ...], Tensors, Gate | None, UpdateRing | None, Conv | None, GatedNorm | None]
 
 
-def recall(arguments: Arguments) -> Verdict | None:
+def recall(arguments: Arguments, counted: int = 0) -> Any:
+    """The verdict on a good call of this kind, or None."""
     try:
-        variants, tensors = _look_up(arguments)
+        variants, tensors = _look_up(arguments, counted)
         for kind in variants:
             if kind.guards.check(*tensors):
                 _recalled.set(kind)
@@ -63,19 +67,23 @@ def recall(arguments: Arguments) -> Verdict | None:
     return None
 
 
-def remember(arguments: Arguments, verdict: Verdict) -> None:
+def remember(arguments: Arguments, verdict: object, counted: int = 0) -> None:
     try:
-        variants, tensors = _look_up(arguments)
+        variants, tensors = _look_up(arguments, counted)
         # A subclass may answer for its own metadata, and the guards never pass one tensor given twice.
         if {type(tensor) for tensor in tensors} <= {Tensor, Parameter} and len(set(map(id, tensors))) == len(tensors):
             guard_class: Any = torch._C._dynamo.guards.TensorGuards
-            guards = guard_class(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
+            for shape in sizes[: sum(tensor is not None for tensor in arguments[1][:counted])]:
+                shape[0] = None
+            strides = [list(tensor.stride()) for tensor in tensors]
+            guards = guard_class(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
             variants[:] = [Kind(guards, verdict), *variants[: _MAX_VARIANTS - 1]]
     except (AttributeError, TypeError):
         pass  # a PyTorch without these guards, or a symbolic size
 
 
-def _look_up(arguments: Arguments) -> tuple[list[Kind], list[Tensor]]:
+def _look_up(arguments: Arguments, counted: int) -> tuple[list[Kind], list[Tensor]]:
     settings, tensors, gate, ring, conv, norm = arguments
     if gate is not None:
         settings += (type(gate), gate.lower_bound, gate.softplus_beta, gate.softplus_threshold, gate.beta_scale)
@@ -96,7 +104,8 @@ def _look_up(arguments: Arguments) -> tuple[list[Kind], list[Tensor]]:
             gaps += (len(present),)
         else:
             present.append(tensor)
-    return _variants(present[0].shape if present else None, gaps, is_grad_enabled(), *settings), present
+    shape = present[0].shape if present and not counted else None
+    return _variants(shape, gaps, is_grad_enabled(), *settings), present
 
 
 @lru_cache(maxsize=4096, typed=True)  # typed, since 1 equals True but is no flag

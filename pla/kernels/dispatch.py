@@ -46,7 +46,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def run_call(call: Call, kind: Kind | None) -> None:
-    """Once `cuda` has run a decode call of a known kind, later ones skip the choice and most of the packing."""
+    """Once `cuda` has run a call of a known kind, later ones skip the choice and most of the packing."""
     relaunch = None if kind is None else kind.relaunch
     if relaunch is not None and (_forced.get() or backend_name() or "cuda") == "cuda" and relaunch(call):
         return

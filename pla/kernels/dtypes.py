@@ -47,8 +47,8 @@ def _buffers(records: Records | None) -> tuple[Tensor | None, ...]:
 
 def without_float64_gates(holder: T) -> T:
     """The same call with any float64 gate or weight rounded to fp32."""
-    if isinstance(holder, DecodeCall) and not _has_float64_parameter(holder):
-        return holder  # the search below is too slow for a decode call
+    if isinstance(holder, (DecodeCall, PrefillCall)) and not _has_float64_parameter(holder):
+        return holder  # the search below is too slow for these calls
     if type(holder) is tuple:  # the parts of verify's convolution
         given = cast(tuple[ConvPart, ...], holder)
         parts = tuple(map(without_float64_gates, given))
@@ -69,12 +69,12 @@ def without_float64_gates(holder: T) -> T:
     return replace(holder, **changes)  # type: ignore[type-var]
 
 
-def _has_float64_parameter(call: DecodeCall) -> bool:
-    gate, inputs, float64 = call.gate, call.inputs, torch.float64
+def _has_float64_parameter(call: DecodeCall | PrefillCall) -> bool:
+    gate, float64 = call.gate, torch.float64
     tensors: tuple[Tensor | None, ...] = (call.g, call.beta)
     if gate is not None:
         tensors += (gate.A_log, gate.dt_bias)
-    if type(inputs) is Layer:
+    if type(call) is DecodeCall and type(inputs := call.inputs) is Layer:
         tensors += (inputs.conv.weight, inputs.conv.bias)
         if inputs.norm is not None:
             tensors += (inputs.norm.weight, inputs.norm.gate)

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from pla import _signatures
 from pla._arguments import Flat, Parameters
-from pla._contract import DecodeCall
+from pla._contract import DecodeCall, PrefillCall
 from pla._contract.memo import recalled_kind
 from pla._diagnostics import diagnose
 from pla._environment import diagnostics_are_set
@@ -25,7 +25,7 @@ def _define(signature: Callable[P, CheckedCall[R]], allocate: Allocator | None) 
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call: Any = signature(*args, **kwargs)
-        kind = recalled_kind() if type(call) is DecodeCall else None
+        kind = recalled_kind() if type(call) is DecodeCall or type(call) is PrefillCall else None
         if diagnostics_are_set():
             diagnose(parameters.operator, parameters.flatten(args, kwargs), call)
         run_call(call, kind)

@@ -1,12 +1,20 @@
 """The Hopper back end: CUDA C++ from `csrc/`, built on first use."""
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
-from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch, speculative_launch
-from pla.kernels.cuda.decode_relaunch import Relaunch, can_relaunch
+from pla.kernels.cuda import (
+    conv_launch,
+    decode_launch,
+    decode_relaunch,
+    prefill_launch,
+    prefill_relaunch,
+    speculative_launch,
+)
 from pla.kernels.devices import describe
 from pla.kernels.errors import BackendUnavailableError
 
@@ -47,6 +55,10 @@ def run(call: Call) -> None:
     _BY_CALL[type(call)].run(call)
 
 
-def relaunch_of(call: Call) -> Relaunch | None:
+def relaunch_of(call: Call) -> Callable[[Any], bool] | None:
     """A faster way to run calls like this one, which has been run."""
-    return Relaunch(call) if isinstance(call, DecodeCall) and can_relaunch(call) else None
+    if isinstance(call, DecodeCall) and decode_relaunch.can_relaunch(call):
+        return decode_relaunch.Relaunch(call)
+    if isinstance(call, PrefillCall) and prefill_relaunch.can_relaunch(call):
+        return prefill_relaunch.relaunch
+    return None

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from pla._contract import Rows
+from pla._contract import NO_ROWS, Rows
 from pla._options import Gate
 
 # The C name of each 8-byte field, in order, with its `struct` code.
@@ -41,6 +41,7 @@ GATE = layout(
     softplus_threshold="d",
     beta_scale="d",
 )
+_NO_ROWS = (0,) * len(ROWS)
 
 
 def view(tensor: Tensor | None, rank: int) -> Values:
@@ -51,7 +52,10 @@ def view(tensor: Tensor | None, rank: int) -> Values:
 
 
 def rows(source: Rows) -> Values:
-    return (*view(source.pool, 4), *view(source.slots, 2), source.first, source.stop)
+    if source is NO_ROWS:
+        return _NO_ROWS
+    pool, slots, first, stop = source
+    return view(pool, 4) + view(slots, 2) + (first, stop)
 
 
 def gate(source: Gate | None) -> Values:

@@ -1,5 +1,7 @@
 """The memory layouts that the Hopper kernels move 16 bytes at a time."""
 
+from math import gcd
+
 from torch import Tensor
 
 
@@ -17,7 +19,9 @@ def is_aligned_pool(pool: Tensor) -> bool:
 def _is_aligned(tensor: Tensor, strides: tuple[int, ...]) -> bool:
     if tensor.data_ptr() % 16 or strides[-1] != 1:
         return not tensor.numel()
-    step = 16 // tensor.element_size()
+    step = 16 // tensor.itemsize
+    if gcd(*strides[:-1]) % step == 0:
+        return True  # the usual case, without reading the shape
     for axis, stride in enumerate(strides[:-1]):
         if stride % step and tensor.shape[axis] > 1:
             return not tensor.numel()

@@ -1,21 +1,13 @@
 """Launches a decode call that is like an earlier one: its packed arguments differ in their addresses alone."""
 
-import struct
-from itertools import pairwise
-
 from pla._contract import DecodeCall
 from pla._contract.decode import Layer
 from pla._environment import pdl_by_default
 from pla.kernels.cuda import decode_launch
 from pla.kernels.cuda.decode_configs import DecodeConfig
+from pla.kernels.cuda.template import Template
 from pla.kernels.cuda.tuning import choose_config
 from pla.kernels.dtypes import without_float64_gates
-
-# The packed arguments, as runs of other fields with an address between each two.
-_ADDRESS_OFFSETS = [8 * index for index, field in enumerate(decode_launch.ARGUMENTS) if field.endswith(".data")]
-_BOUNDS = pairwise([-8, *_ADDRESS_OFFSETS, 8 * len(decode_launch.ARGUMENTS)])
-_RUNS = [slice(address + 8, following) for address, following in _BOUNDS]
-_RUNS_AND_ADDRESSES = struct.Struct("=" + "Q".join(f"{run.stop - run.start}s" for run in _RUNS))
 
 
 def can_relaunch(call: DecodeCall) -> bool:
@@ -31,7 +23,7 @@ class Relaunch:
         self._shape = decode_launch.shape_of(call)
         self._launcher = decode_launch.launcher_of(call)
         self._part_bytes = decode_launch.part_bytes(call.inputs, call.heads) if isinstance(call.inputs, Layer) else 0
-        self._templates: dict[tuple[DecodeConfig, bool], tuple[bytes | int, ...]] = {}
+        self._templates: dict[tuple[DecodeConfig, bool], Template] = {}
 
     def __call__(self, call: DecodeCall) -> bool:
         """Returns False, having done nothing, if the pool is not aligned this time."""
@@ -40,11 +32,9 @@ class Relaunch:
             return False
         choices = (choose_config(self._device, self._shape), pdl_by_default() if call.pdl is None else call.pdl)
         if (template := self._templates.get(choices)) is None:
-            template = _RUNS_AND_ADDRESSES.unpack(decode_launch.step_arguments(call, *choices))
+            template = Template(decode_launch.ARGUMENTS, decode_launch.step_arguments(call, *choices))
             self._templates[choices] = template
-        fields = list(template)
-        fields[1::2] = addresses
-        self._launcher(_RUNS_AND_ADDRESSES.pack(*fields), self._device.index)
+        self._launcher(template.fill(addresses), self._device.index)
         return True
 
     def _addresses(self, call: DecodeCall) -> tuple[int, ...]:
