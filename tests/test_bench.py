@@ -220,7 +220,7 @@ def test_a_version_1_file_keeps_opening(tmp_path, capsys):
         (None, "No such file"),
         (json.dumps(VERSION_1)[:-9], "damaged"),
         ("[]", "other JSON"),
-        (json.dumps(VERSION_1 | {"version": 4}), "Upgrade"),
+        (json.dumps(VERSION_1 | {"version": 5}), "Upgrade"),
         (json.dumps(VERSION_1 | {"peers": ["flashqla"]}), "damaged"),
         (json.dumps(VERSION_1).replace("10.0", '"fast"'), "damaged"),
         (json.dumps(VERSION_1).replace("10.0", "0"), "damaged"),

@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 
 import pla
-from validation.bench import conv, decode, gdn, kda, verify
+from validation.bench import conv, decode, gdn, kda, markdown, verify
 from validation.bench.gpu import Gpu
 from validation.bench.grid import Grid
 from validation.bench.report import Report, Untimed
@@ -25,7 +25,7 @@ from validation.bench.shapes import Batch, Heads
 from validation.bench.tables import print_report, print_targets, progress_line
 
 GRIDS: dict[str, Grid[Any]] = {
-    grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS, *verify.GRIDS)
+    grid.name: grid for grid in (*gdn.GRIDS, *kda.GRIDS, conv.GRID, *decode.GRIDS, *verify.GRIDS)
 }
 _GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS], "verify": [grid.name for grid in verify.GRIDS]}
 
@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             reports = _benchmark(options)
         print_targets(reports, _console())
+        if options.publish:
+            _publish(reports, options.publish)
     except (ValueError, OSError, RuntimeError) as error:
         _note(f"error: {error}")
         return 2
@@ -77,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--show", nargs="+", type=Path, metavar="FILE", help="print and plot stored results, with no GPU"
+    )
+    parser.add_argument(
+        "--publish", type=Path, metavar="DIR", help="also write tables.md, speed.svg and accuracy.svg for the docs"
     )
     return parser
 
@@ -189,6 +194,19 @@ def _present(report: Report, path: Path) -> None:
         _note(f"No plot: {error}")
     else:
         console.print(f"Plot: {picture}", soft_wrap=True)
+
+
+def _publish(reports: Sequence[Report], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tables.md").write_text(markdown.tables(reports))
+    _note(f"Wrote {folder / 'tables.md'}")
+    if importlib.util.find_spec("matplotlib") is None:
+        _note("No figures, since matplotlib is not installed. With it, draw them by --show and --publish")
+        return
+    from validation.bench.figures import draw_figures
+
+    for path in draw_figures(reports, folder):
+        _note(f"Wrote {path}")
 
 
 def _console() -> Console:

@@ -1,12 +1,28 @@
-"""The GDN prefill grid, and each contender's way of being called.
+"""The GDN prefill grids, and each contender's way of being called.
 
 All take packed sequences, read an fp32 k-last state and write another. Peers also get the lengths on the host, and
 keep what they derive from them between calls; our back ends get only the offsets on the device.
 """
 
+from dataclasses import replace
+
 from validation.bench import prefill_fla
 from validation.bench.grid import Call, Contender, Grid, Result
-from validation.bench.prefill_problem import OURS, PrefillInputs, batched, empty_result, make_inputs, make_judge, work
+from validation.bench.prefill_problem import (
+    HOST_LIMIT_US,
+    INVARIANT,
+    OURS,
+    RAW,
+    PrefillInputs,
+    accuracy_grid,
+    against_the_best_of,
+    batched,
+    empty_result,
+    make_inputs,
+    make_judge,
+    work,
+)
+from validation.bench.report import Target
 from validation.bench.shapes import Batch, Heads
 
 
@@ -64,8 +80,22 @@ GRID = Grid(
     work=work,
     contenders={
         **OURS,
+        **RAW,
+        **INVARIANT,
         "fla": prefill_fla.contender(_fla_call, make_inputs),
         "flashqla": Contender(_bind_flashqla, peer_module="flash_qla"),
         "flashinfer": Contender(_bind_flashinfer, peer_module="flashinfer"),
     },
+    targets=(against_the_best_of("flashinfer", "flashqla", "fla"), Target("cuda-raw", ["cuda"], 1 / 1.1)),
+    host_limits_us=dict.fromkeys(("cuda", "cuda-raw"), HOST_LIMIT_US),
+)
+
+# What the kernels were not tuned on: other models' heads, odd lengths, and one long sequence among many short ones.
+_OTHER_HEADS = (Heads(4, 16), Heads(16, 16), Heads(16, 48))
+_OTHER_BATCHES = ("1x1001", "1x5003", "1x20011-slow", "7x1171", "1x16384+48x100")
+
+GRIDS = (
+    GRID,
+    replace(GRID, name="gdn_shapes", heads=_OTHER_HEADS, batches=tuple(map(Batch.parse, _OTHER_BATCHES))),
+    accuracy_grid("gdn_accuracy", GRID),
 )

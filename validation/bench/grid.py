@@ -41,13 +41,14 @@ class Contender(Generic[Inputs]):
     # Further modules, of a peer that is put together from several libraries.
     other_modules: tuple[str, ...] = ()
 
-    # The rest is for chains. This is entered around the calls, since within each it would count as host time.
+    # This is entered around the calls, since within each it would count as host time.
     context: Callable[[], AbstractContextManager[object]] = nullcontext
-    # The steps after which its work repeats. Its time is the mean over them.
+    agreement_limit: float = AGREEMENT_LIMIT
+
+    # The rest is for chains. The steps after which its work repeats. Its time is the mean over them.
     cycle: int = 1
     # A yardstick moves the same bytes but computes something else, so it is not checked.
     yardstick: bool = False
-    agreement_limit: float = AGREEMENT_LIMIT
     # In place of the grid's, if it keeps other states.
     make_judge: Callable[[Inputs], Judge] | None = None
     # What a layer keeps between calls beyond its requests' states. It counts as scratch.
@@ -82,4 +83,4 @@ class Grid(Generic[Inputs]):
     host_limits_us: Mapping[str, float] = field(default_factory=dict)
 
     def takes(self, batch: Batch) -> bool:
-        return self.chain is None or (max(batch.lengths) == 1 and not batch.slow_decay)
+        return self.chain is None or (max(batch.lengths) == 1 and not (batch.slow_decay or batch.collinear_keys))

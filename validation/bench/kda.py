@@ -1,5 +1,6 @@
 """The KDA and Lightning prefill grids, and their peers' ways of being called. The conventions are those of `gdn`."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -7,10 +8,23 @@ import torch
 from pla._contract import Rule
 from validation.bench import prefill_fla
 from validation.bench.grid import Call, Contender, Grid, Result
-from validation.bench.prefill_problem import OURS, PrefillInputs, batched, empty_result, make_inputs, make_judge, work
+from validation.bench.prefill_problem import (
+    HOST_LIMIT_US,
+    INVARIANT,
+    OURS,
+    PrefillInputs,
+    accuracy_grid,
+    against_the_best_of,
+    batched,
+    empty_result,
+    make_inputs,
+    make_judge,
+    work,
+)
 from validation.bench.shapes import HEAD_DIM, Batch, Heads
 
 _BATCHES = ("1x512", "1x2048", "1x8192", "1x32768", "8x1024", "ragged8k", "64x128")
+_OTHER_BATCHES = ("1x5003", "1x8192-slow", "1x32768-slow", "7x1171", "1x16384+48x100")
 _KDA_HEADS = (12, 32, 96)
 
 
@@ -51,7 +65,7 @@ def _grid(name: str, rule: Rule, heads: tuple[int, ...], lower_bound: float | No
     inputs = partial(make_inputs, rule=rule, lower_bound=lower_bound)
     contenders = OURS | {"fla": prefill_fla.contender(_fla_call, inputs)}
     if lower_bound is not None:
-        contenders["flashkda"] = Contender(_bind_flashkda, peer_module="vllm")
+        contenders |= INVARIANT | {"flashkda": Contender(_bind_flashkda, peer_module="vllm")}
     return Grid(
         name=name,
         heads=tuple(Heads(count, count) for count in heads),
@@ -60,11 +74,17 @@ def _grid(name: str, rule: Rule, heads: tuple[int, ...], lower_bound: float | No
         make_judge=make_judge,
         work=partial(work, rule=rule),
         contenders=contenders,
+        targets=() if lower_bound is None else (against_the_best_of("flashkda", "fla"),),
+        host_limits_us={"cuda": HOST_LIMIT_US},
     )
 
 
+_BOUNDED = _grid("kda_prefill", "kda", _KDA_HEADS, lower_bound=-5.0)
+
 GRIDS = (
-    _grid("kda_prefill", "kda", _KDA_HEADS, lower_bound=-5.0),
+    _BOUNDED,
+    replace(_BOUNDED, name="kda_shapes", batches=tuple(map(Batch.parse, _OTHER_BATCHES))),
+    accuracy_grid("kda_accuracy", _BOUNDED),
     _grid("kda_softplus_prefill", "kda", _KDA_HEADS),
     _grid("lightning_prefill", "lightning", (64,)),
 )

@@ -11,7 +11,7 @@ from pla._files import replace_file
 from validation.bench.shapes import Batch
 
 FORMAT = "pla-bench"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class Target:
     first_batch: int = 1
     last_batch: int | None = None
     memory_share: float | None = None  # also asks for less than this share of the leanest rival's scratch
+    mean_speedup: float | None = None  # also asks for this geometric mean over the rows
 
 
 @dataclass
@@ -107,6 +108,10 @@ class Report:
     @property
     def contenders(self) -> list[str]:
         return self.ours + self.peers
+
+    @property
+    def is_about_accuracy(self) -> bool:
+        return self.grid.endswith("_accuracy")
 
     def save(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -150,8 +155,7 @@ def _load_target(fields: dict[str, Any]) -> Target:
     if not isinstance(target.rivals, list) or not all(isinstance(name, str) for name in target.rivals):
         raise ValueError(f"rivals is {target.rivals}")
     _measured({"speedup": target.speedup, "first_batch": target.first_batch, "last_batch": target.last_batch or 0})
-    if target.memory_share is not None:
-        _measured({"memory_share": target.memory_share})
+    _measured({name: fields[name] for name in ("memory_share", "mean_speedup") if fields.get(name) is not None})
     return target
 
 

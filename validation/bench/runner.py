@@ -66,19 +66,20 @@ def _measure_calls(
     cells: dict[str, Cell] = {}
     for name, contender in contenders.items():
         try:
-            cells[name] = _measure(contender.bind(inputs), judge, calls, gpu)
+            with contender.context():
+                cells[name] = _measure(contender.bind(inputs), judge, contender.agreement_limit, calls, gpu)
         except Exception as error:  # noqa: BLE001 - another library may raise anything, and the others must still run
             cells[name] = describe_failure(error)
     return cells
 
 
-def _measure(call: Call, judge: Judge, calls: int, gpu: Gpu) -> Cell:
+def _measure(call: Call, judge: Judge, limit: float, calls: int, gpu: Gpu) -> Cell:
     # Taken before the first call, so that scratch which is kept between calls counts too.
     idle_bytes = gpu.allocated_bytes()
     first = call()
     gpu.synchronize()
     out_error, state_error = judge(first)
-    if mismatch := disagreement(out_error, state_error):
+    if mismatch := disagreement(out_error, state_error, limit):
         return mismatch
 
     with_result_bytes = gpu.allocated_bytes()

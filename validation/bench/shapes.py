@@ -7,7 +7,7 @@ from itertools import accumulate
 HEAD_DIM = 128
 
 _NAMED_LENGTHS = {"ragged8k": (1300, 547, 2048, 963, 271, 3063)}
-_SLOW_SUFFIX = "-slow"
+_SLOW_SUFFIX, _COLLINEAR_SUFFIX = "-slow", "-collinear"
 _COUNT = r"([1-9][0-9]*)"
 
 
@@ -37,11 +37,13 @@ class Batch:
     name: str
     lengths: tuple[int, ...]
     slow_decay: bool
+    collinear_keys: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Batch":
         lengths: list[int] = []
-        for part in text.removesuffix(_SLOW_SUFFIX).split("+"):
+        stem = text.removesuffix(_COLLINEAR_SUFFIX)
+        for part in stem.removesuffix(_SLOW_SUFFIX).split("+"):
             if match := re.fullmatch(f"{_COUNT}(?:x{_COUNT})?", part):
                 lengths += [int(match[2] or 1)] * int(match[1])
             elif part in _NAMED_LENGTHS:
@@ -49,9 +51,9 @@ class Batch:
             else:
                 raise ValueError(
                     f"batch: expected NxL (N sequences of L tokens), N (for Nx1) or {' or '.join(_NAMED_LENGTHS)}, "
-                    f"optionally joined by + and followed by {_SLOW_SUFFIX}; got {text!r}"
+                    f"optionally joined by + and followed by {_SLOW_SUFFIX} and {_COLLINEAR_SUFFIX}; got {text!r}"
                 )
-        return cls(text, tuple(lengths), text.endswith(_SLOW_SUFFIX))
+        return cls(text, tuple(lengths), stem.endswith(_SLOW_SUFFIX), stem != text)
 
     @property
     def offsets(self) -> list[int]:

@@ -21,14 +21,14 @@ def print_report(report: Report, console: Console) -> None:
     )
     if len(report.rows) < report.planned_rows:
         console.print(f"The run ended early: {len(report.rows)} of {report.planned_rows} rows", style="bold red")
-    for table in (_costs(report), _times(report), _summary(report)):
+    for table in (_errors(report),) if report.is_about_accuracy else (_costs(report), _times(report), _summary(report)):
         console.print(table)
     for line in _problems(report):
         console.print(line, style="red", soft_wrap=True)
 
 
 def print_targets(reports: Sequence[Report], console: Console) -> None:
-    table = _table("Targets, each judged on its worst row", "grid", "target", "worst", "at", "verdict")
+    table = _table("Targets, on the worst row unless they name a mean", "grid", "target", "figure", "at", "verdict")
     for report in reports:
         for verdict in verdicts(report):
             table.add_row(report.grid, *verdict, style="red" if verdict.status == "missed" else None)
@@ -67,6 +67,17 @@ def _costs(report: Report) -> Table:
         cells = (_cell(row, name, show) for show in columns.values() for name in report.contenders)
         table.add_row(row.heads, row.batch, *cells)
     return table
+
+
+def _errors(report: Report) -> Table:
+    table = _table("Error of the worst head: output / final state", "H/HV", "batch", *map(_stacked, report.contenders))
+    for row in report.rows:
+        table.add_row(row.heads, row.batch, *(_cell(row, name, error_pair) for name in report.contenders))
+    return table
+
+
+def error_pair(timing: Timing) -> str:
+    return f"{timing.out_error:.2%} / {timing.state_error:.2%}"
 
 
 def _summary(report: Report) -> Table:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from validation.bench.report import Report, Row, Target, Timing
+from validation.bench.report import Report, Row, Target, Timing, summarize
 from validation.bench.shapes import Batch
 
 
@@ -19,6 +19,8 @@ def verdicts(report: Report) -> Iterator[Verdict]:
     """For the contenders that took part. A rival that did not is left out of the target's wording."""
     for target in report.targets:
         if target.contender in report.contenders:
+            if target.mean_speedup is not None:
+                yield _judge_mean(report, target, target.mean_speedup)
             yield _judge_speed(report, target)
             if target.memory_share is not None:
                 yield _judge_memory(report, target, target.memory_share)
@@ -46,6 +48,18 @@ def _judge_speed(report: Report, target: Target) -> Verdict:
     worst, row = min(speedups, key=lambda pair: pair[0])
     status = _status(worst >= target.speedup, report, rows, [target.contender, *rivals])
     return Verdict(wording, f"{worst:.3f}x", f"{row.heads} {row.batch}", status)
+
+
+def _judge_mean(report: Report, target: Target, least: float) -> Verdict:
+    rivals, rows, scope = _scope(report, target)
+    wording = f"{target.contender} in the geometric mean at least {least:.2f}x {scope}"
+
+    if (summary := summarize([row.speedup(target.contender, rivals) for row in rows])) is None:
+        return Verdict(wording, "-", "-", "incomplete")
+    # Unlike a worst row, a mean can still rise with the rows that are missing.
+    is_whole = summary.rows == len(rows) and len(report.rows) >= report.planned_rows
+    status = _status(summary.geometric_mean >= least or not is_whole, report, rows, [target.contender, *rivals])
+    return Verdict(wording, f"{summary.geometric_mean:.3f}x", f"{summary.rows} rows", status)
 
 
 def _judge_memory(report: Report, target: Target, limit: float) -> Verdict:
