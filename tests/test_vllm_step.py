@@ -223,3 +223,12 @@ def test_bounded_kda_against_flashkda():
     # Both sides round to bf16 on the way, and neither is the exact result.
     assert_same(tokens.out, expected, 0.02)
     assert_same(layer.state, pool, 0.02)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_prefill_follows_the_layers_batch_invariance(batch_invariant):
+    layer = make_layer("kda", "cpu", dim=16)
+    layer.batch_invariant = batch_invariant
+    with mock.patch.object(kernels, "kda_prefill") as prefill, kernels.use_backend("reference"):
+        run_step(layer, plain_batch(layer, [5], [2], decodes=0), make_tokens(layer, 5))
+    assert prefill.call_args.kwargs["batch_invariant"] is batch_invariant

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from torch import Tensor
+from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
@@ -56,7 +57,7 @@ class _Switched(PluggableLayer):  # type: ignore[misc]
         layer = Layer(
             gate, self.conv1d.weight.squeeze(1), self.conv1d.bias,
             conv_state if is_conv_state_dim_first() else conv_state.transpose(1, 2), state,
-            causal_conv1d_update, _EXPORTER.export,
+            causal_conv1d_update, _EXPORTER.export, envs.VLLM_BATCH_INVARIANT,
         )  # fmt: skip
         run_step(layer, batch, tokens, norm)
 
@@ -105,7 +106,8 @@ class _Kda(_Switched):
             return
         gate = Gate(self.A_log, self.dt_bias.view(-1, self.head_dim), self.gate_lower_bound)
         tokens = Tokens(mixed_qkv, g1[0], beta[0], core_attn_out[0])
-        if fuses_norm(batch):
+        # Whether the norm is fused changes the rounding, and depends on the other requests.
+        if fuses_norm(batch) and not envs.VLLM_BATCH_INVARIANT:
             norm = GatedNorm(self.o_norm.weight, g2[: batch.num_actual_tokens], self.o_norm.eps, "sigmoid")
             self._run(batch, gate, tokens, norm)
         else:

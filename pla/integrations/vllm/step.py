@@ -38,6 +38,7 @@ class Layer:
     convolve_drafts: Callable[..., Tensor]
     # vLLM's `MambaPrefillCheckpointExporter.export`, for the convolution's part of a checkpoint.
     export_conv_windows: Callable[..., None]
+    batch_invariant: bool = False
 
     @property
     def is_kda(self) -> bool:
@@ -107,7 +108,8 @@ def _prefill(layer: Layer, batch: Any, tokens: Tokens) -> None:
     prefill = kernels.kda_prefill if layer.is_kda else kernels.gdn_prefill
     prefill(
         q, k, v, tokens.g, tokens.beta, layer.state,
-        checkpoints=checkpoints, gate=layer.gate, normalize_qk=True, out=tokens.out, **sequences,
+        checkpoints=checkpoints, gate=layer.gate, normalize_qk=True, out=tokens.out,
+        batch_invariant=layer.batch_invariant, **sequences,
     )  # fmt: skip
     if checkpoint is not None:
         layer.export_conv_windows(
