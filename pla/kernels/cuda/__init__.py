@@ -60,5 +60,5 @@ def relaunch_of(call: Call) -> Callable[[Any], bool] | None:
     if isinstance(call, DecodeCall) and decode_relaunch.can_relaunch(call):
         return decode_relaunch.Relaunch(call)
     if isinstance(call, PrefillCall) and prefill_relaunch.can_relaunch(call):
-        return prefill_relaunch.relaunch
+        return prefill_relaunch.Relaunch(call)
     return None

@@ -33,7 +33,8 @@ LAUNCHERS = {
     for dtype, (name, element) in ACTIVATION_TYPES.items()
 }
 
-ARGUMENTS = abi.layout(
+# The arguments are the operands, which `prefill_relaunch` packs once for each kind of call, and then the plan.
+OPERANDS = abi.layout(
     **dict.fromkeys(("q", "k", "v", "out"), abi.view_layout(2)),
     g=abi.view_layout(3),
     beta=abi.view_layout(2),
@@ -41,13 +42,16 @@ ARGUMENTS = abi.layout(
     **dict.fromkeys(("initial", "final", "checkpoint"), abi.ROWS),
     checkpoint_positions=abi.view_layout(2),
     gate=abi.GATE,
+)
+_PLAN = abi.layout(
     records="Q",
     **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries", "normalize_qk"), "q"),
     scale="d",
     multiprocessors="q",
     half_heads="q",
 )
-_pack = abi.packer(ARGUMENTS).pack
+ARGUMENTS = OPERANDS | _PLAN
+_pack_operands, _pack_plan = abi.packer(OPERANDS).pack, abi.packer(_PLAN).pack
 
 
 def declines(call: PrefillCall) -> str | None:
@@ -79,17 +83,13 @@ def run(call: PrefillCall) -> None:
         return
 
     call = without_float64_gates(call)
-    device = call.q.device
-    tokens, heads, _ = call.q.shape
-    value_heads = call.v.shape[1]
-    positions = call.checkpoint_positions
+    launch(call, pack_operands(call))
+
+
+def pack_operands(call: PrefillCall) -> bytes:
+    """Nothing here may depend on the counts of tokens and sequences."""
     g = call.g.expand(2, -1) if call.rule == "lightning" else call.g  # with a token stride of 0
-    multiprocessors = describe(device).multiprocessors
-    half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
-    records = None
-    if call.rule == "kda" and half_heads:
-        records = call.q.new_empty((tokens // CHUNK + call.sequences, value_heads, RECORD_BYTES), dtype=torch.uint8)
-    arguments = _pack(
+    return _pack_operands(
         *abi.view(call.q, 2),
         *abi.view(call.k, 2),
         *abi.view(call.v, 2),
@@ -101,8 +101,23 @@ def run(call: PrefillCall) -> None:
         *abi.rows(call.initial),
         *abi.rows(call.final),
         *abi.rows(call.checkpoint),
-        *abi.view(positions, 2),
+        *abi.view(call.checkpoint_positions, 2),
         *abi.gate(call.gate),
+    )
+
+
+def launch(call: PrefillCall, operands: bytes) -> None:
+    """Every call comes through here, so it reads few tensors and allocates once."""
+    q, positions = call.q, call.checkpoint_positions
+    device = q.device
+    tokens, heads, _ = q.shape
+    value_heads = call.v.shape[1]
+    multiprocessors = describe(device).multiprocessors
+    half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
+    records = None
+    if call.rule == "kda" and half_heads:
+        records = q.new_empty((tokens // CHUNK + call.sequences) * value_heads * RECORD_BYTES, dtype=torch.uint8)
+    plan = _pack_plan(
         0 if records is None else records.data_ptr(),
         tokens,
         call.sequences,
@@ -114,4 +129,4 @@ def run(call: PrefillCall) -> None:
         multiprocessors,
         half_heads,
     )
-    LAUNCHERS[call.rule, call.q.dtype](arguments, device.index)
+    LAUNCHERS[call.rule, q.dtype](operands + plan, device.index)
