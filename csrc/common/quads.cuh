@@ -21,6 +21,14 @@ __device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
           __fmul_rn(a.at[3], b.at[3])};
 }
 
+__device__ __forceinline__ Quad operator+(const Quad& a, const Quad& b) {
+  return {a.at[0] + b.at[0], a.at[1] + b.at[1], a.at[2] + b.at[2], a.at[3] + b.at[3]};
+}
+
+__device__ __forceinline__ Quad operator-(const Quad& a, const Quad& b) {
+  return {a.at[0] - b.at[0], a.at[1] - b.at[1], a.at[2] - b.at[2], a.at[3] - b.at[3]};
+}
+
 __device__ __forceinline__ float warp_sum(float x) {
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);

@@ -12,8 +12,13 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the result is the same in every lane.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that x is the same in every lane.
+template <typename Integer>
+__device__ __forceinline__ Integer uniform(Integer x) {
+  return __shfl_sync(kAllLanes, x, 0);
+}
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 // The row and column of a lane's float `i` of a tile.
 __device__ __forceinline__ int tile_row(int i, uint32_t lane = lane_index()) { return lane / 4 + i / 2 % 2 * 8; }

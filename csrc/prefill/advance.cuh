@@ -4,6 +4,7 @@
 // previous product's accumulator, so the chain stays in registers and never waits for another warpgroup's scan.
 #pragma once
 
+#include "prefill/pipeline.cuh"
 #include "prefill/state.cuh"
 
 namespace pla::prefill {
@@ -59,38 +60,38 @@ __device__ __forceinline__ void start_update(State& state, const Fragment (&writ
   ptx::wgmma_commit();
 }
 
+// A lane's coefficients for its 16 tokens. They are read ahead of the wait that their use follows.
+struct LaneColumns {
+  alignas(16) float values[4 * kChunkTiles];
+
+  __device__ __forceinline__ explicit LaneColumns(const PerToken& coefficients) {
+#pragma unroll
+    for (int tile = 0; tile < kChunkTiles; ++tile)
+      reinterpret_cast<PerToken::Columns*>(values)[tile] = coefficients.columns(tile);
+  }
+
+  __device__ __forceinline__ void scale(TokenTiles& tiles) const {
+#pragma unroll
+    for (int i = 0; i < 8 * kChunkTiles; ++i) tiles[i] *= values[i / 4 * 2 + i % 2];
+  }
+};
+
 // Turns the predictions S K^T, if the rule has any, into the residuals R.
 template <typename Element, bool kDelta>
-__device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, uint32_t values_address, float scale,
-                                                     const auto& coefficients) {
+__device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, const Fragment (&values)[kChunkTiles],
+                                                     float scale, const auto& coefficients) {
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile) {
-    const Fragment values = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
     const PerToken::Columns value = coefficients.value.columns(tile),
                             prediction = coefficients.prediction.columns(tile);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float2 pair = unpack<Element>(values.quarter[i / 2]);
+      const float2 pair = unpack<Element>(values[tile].quarter[i / 2]);
       float& residual = residuals[8 * tile + i];
       if constexpr (kDelta) residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x) - prediction[i] * residual;
       else residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x);
     }
   }
-}
-
-__device__ __forceinline__ void scale_columns(TokenTiles& tiles, const PerToken& factors, float common = 1.0f) {
-#pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    const PerToken::Columns columns = factors.columns(tile);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) tiles[8 * tile + i] *= columns[i] * common;
-  }
-}
-
-__device__ __forceinline__ void scale_state(State& state, float factor) {
-#pragma unroll
-  for (float& value : state.values) value *= factor;
-  ptx::pin(state.values);
 }
 
 __device__ __forceinline__ void scale_state(State& state, const PerToken (&decays)[kHeadPanels], float common) {
@@ -130,21 +131,6 @@ __device__ __forceinline__ void round_tiles(Fragment (&fragments)[kTiles], const
   ptx::pin(fragments);
 }
 
-// As they are, for the output, and decayed to the chunk's end, for the state.
-__device__ __forceinline__ void round_writes(Fragment (&rounded)[kChunkTiles], Fragment (&decayed)[kChunkTiles],
-                                             TokenTiles& writes, const PerToken& to_end) {
-#pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    const PerToken::Columns decays = to_end.columns(tile);
-    rounded[tile] = round_tile(writes + 8 * tile);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) writes[8 * tile + i] *= decays[i];
-    decayed[tile] = round_tile(writes + 8 * tile);
-  }
-  ptx::pin(rounded);
-  ptx::pin(decayed);
-}
-
 // Moves the state's scale if the residuals or the decayed state have left its range.
 // Returns the factor that all other scaled data still need.
 __device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residuals, float largest_state) {
@@ -152,24 +138,22 @@ __device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residua
   float rescale = 1.0f;
   if (!State::in_range(largest)) [[unlikely]] {
     rescale = state.follow(largest);
-#pragma unroll
-    for (float& residual : residuals) residual *= rescale;
+    scale_all(residuals, rescale);
   }
   return rescale;
 }
 
-// Advances the state over one chunk, and leaves the output where the values were.
-template <typename Config>
+// Advances the state over one chunk. With kOutputs, it leaves the output where the values were.
+template <typename Config, bool kOutputs>
 __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
   // With registers for both readouts at once, the second runs behind the arithmetic on the first.
-  constexpr bool kEarlyQueries = Config::kScanRegisters > 200 || !kDelta;
-  static_assert(kEarlyQueries || !kPerChannel);
+  constexpr bool kEarlyQueries = kOutputs && (Config::kScanRegisters > 200 || !kDelta);
   const uint32_t stage = turn.stage();
   const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
   const Triangles& triangles = shared.ring.triangles(turn);
-  auto& coefficients = shared.ring.coefficients(turn);
+  const auto& coefficients = shared.ring.coefficients(turn);
   const int lane = lane_index();
   const uint32_t values_address = ptx::shared_address(&shared.values[turn.value_stage()][group]) +
                                   Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
@@ -177,7 +161,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   Fragment rounded_state[kHeadTiles];
   TokenTiles residuals, outputs;
   round_tiles(rounded_state, state.values);
-  shared.prepared[stage].wait(turn.phase());
+  if constexpr (!Config::kMakesRecords) shared.prepared[stage].wait(turn.phase());
   if constexpr (kDelta) start_readout(residuals, rounded_state, readout.k);
   if constexpr (kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
 
@@ -188,64 +172,91 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
     decay = coefficients.from_start[kChunk - 1];
     largest_state = decay * largest_magnitude(rounded_state);
   }
+  largest_state = ptx::opaque(largest_state);
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
+  if constexpr (Config::kMakesRecords) ptx::wgmma_wait<kEarlyQueries>();  // it has no registers to load them sooner
+  Fragment values[kChunkTiles];
+#pragma unroll
+  for (int tile = 0; tile < kChunkTiles; ++tile)
+    values[tile] = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
   if constexpr (kDelta) {
     ptx::wgmma_wait<kEarlyQueries>();
     ptx::pin(residuals);
   }
-  subtract_from_values<Element, kDelta>(residuals, values_address, power_of_two(state.exponent), coefficients);
-  if constexpr (!kDelta) {
+  subtract_from_values<Element, kDelta>(residuals, values, power_of_two(state.exponent), coefficients);
+  if constexpr (!kDelta && kOutputs) {
     ptx::wgmma_wait<0>();
     ptx::pin(outputs);
   }
   const float rescale = keep_in_range(state, residuals, largest_state);
 
-  Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
+  TokenTiles solved;
+  TokenTiles& writes = kDelta ? solved : residuals;
+  const auto decay_state = [&] {
+    if constexpr (kPerChannel) scale_state(state, coefficients.channel_decay, rescale);
+    else scale_all(state.values, decay * rescale);
+  };
   if constexpr (kDelta) {
     Fragment rounded_residuals[kChunkTiles];
     round_tiles(rounded_residuals, residuals);
-    if constexpr (!kEarlyQueries) {
-      start_readout(outputs, rounded_state, readout.q);
-      scale_state(state, decay * rescale);
-    }
+    // The state decays behind whatever is waited for: the second readout, KDA's inverse, or else the solution.
+    constexpr bool kDecaysFirst = (kOutputs && !kEarlyQueries) || Config::kMakesRecords;
+    if constexpr (kOutputs && !kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
+    if constexpr (Config::kMakesRecords) ptx::wgmma_wait<0>();
+    if constexpr (kDecaysFirst) decay_state();
     shared.inverted[stage].wait(turn.phase());
-    ptx::wgmma_wait<0>();
-    ptx::pin(outputs);
-    TokenTiles writes;
-    start_triangular<false, Triangles::kInverseHigh, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
-
-    if constexpr (kPerChannel) {
-      scale_state(state, coefficients.channel_decay, rescale);
-#pragma unroll
-      for (float& output : outputs) output *= rescale;
-    } else {
-      if constexpr (kEarlyQueries) scale_state(state, decay * rescale);
-      scale_columns(outputs, coefficients.from_start, rescale);
+    if constexpr (kOutputs) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(outputs);
     }
-    ptx::pin(outputs);
+    start_triangular<false, Triangles::kInverseHigh, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
+    if constexpr (!kDecaysFirst) decay_state();
+  } else {
+    decay_state();
+  }
+
+  // The writes as they are, for the output, and decayed to the chunk's end, for the state.
+  Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
+  if constexpr (kPerChannel) {
+    if constexpr (kOutputs) scale_all(outputs, rescale);
     ptx::wgmma_wait<0>();
     ptx::pin(writes);
-    if constexpr (kPerChannel) round_tiles(rounded_writes, writes);
-    else round_writes(rounded_writes, decayed_writes, writes, coefficients.to_end);
+    round_tiles(rounded_writes, writes);
+    if constexpr (kOutputs) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
+    start_update(state, rounded_writes, update.k, update.q);
   } else {
-    scale_state(state, decay * rescale);
-    scale_columns(outputs, coefficients.from_start, rescale);
-    ptx::pin(outputs);
-    round_writes(rounded_writes, decayed_writes, residuals, coefficients.to_end);
-  }
-
-  start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
-  if constexpr (kPerChannel) start_update(state, rounded_writes, update.k, update.q);
-  else start_update(state, decayed_writes, update.k);
-
-  ptx::wgmma_wait<1>();
-  ptx::pin(outputs);
-  scale_columns(outputs, coefficients.output, power_of_two(-state.exponent));
+    if constexpr (kOutputs) {
+      LaneColumns from_start(coefficients.from_start);
+      scale_all(from_start.values, rescale);
+      from_start.scale(outputs);
+      ptx::pin(outputs);
+    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(writes);
 #pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    ptx::store_fragment<true>(values_address + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
+    for (int tile = 0; tile < kChunkTiles; ++tile) {
+      const PerToken::Columns decays = coefficients.to_end.columns(tile);
+      rounded_writes[tile] = round_tile(writes + 8 * tile);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) writes[8 * tile + i] *= decays[i];
+      decayed_writes[tile] = round_tile(writes + 8 * tile);
+    }
+    if constexpr (kOutputs) ptx::pin(rounded_writes);
+    ptx::pin(decayed_writes);
+    if constexpr (kOutputs) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
+    start_update(state, decayed_writes, update.k);
   }
-  ptx::fence_async_proxy();
+
+  if constexpr (kOutputs) {
+    LaneColumns factors(coefficients.output);
+    scale_all(factors.values, power_of_two(-state.exponent));
+    ptx::wgmma_wait<1>();
+    ptx::pin(outputs);
+    factors.scale(outputs);
+#pragma unroll
+    for (int tile = 0; tile < kChunkTiles; ++tile)
+      ptx::store_fragment<true>(values_address + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
+  }
   ptx::wgmma_wait<0>();
   ptx::pin(state.values);
 }

@@ -15,12 +15,14 @@ struct PrefillArguments {
   Rows initial, final, checkpoint;
   View<2> checkpoint_positions;  // [N, C]
   Gate gate;
-  void* records;  // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
+  void* records;    // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
+  void* workspace;  // a Workspace, if the call is to be planned
   Int tokens, sequences, heads, value_heads, checkpoint_entries;
-  Int normalize_qk;
+  Int normalize_qk, batch_invariant;
   double scale;
   Int multiprocessors;
   Int half_heads;  // a block scans half a head
+  Int team;        // value heads of one key head that a plan keeps in step; 1 without a plan
 };
 
 }  // namespace pla

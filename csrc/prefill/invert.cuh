@@ -100,13 +100,13 @@ __device__ __forceinline__ void invert(Triangles& triangles, int row) {
 }
 
 template <typename Config>
-__device__ __forceinline__ void run_invert(Shared<Config>& shared, int row) {
+__device__ __forceinline__ void run_invert(Shared<Config>& shared) {
   for (Turn<Config> turn = {0};; ++turn.count) {
     const uint32_t stage = turn.stage();
-    shared.prepared[stage].wait(turn.phase());
+    shared.coupled[stage].wait(turn.phase());
     if (shared.chunk[stage].flags & Chunk::kEnd) return;
 
-    invert(shared.ring.triangles(turn), row);
+    invert(shared.ring.triangles(turn), uniform(ptx::opaque(threadIdx.x)) / 32);
     shared.inverted[stage].arrive_as_warp();
   }
 }

@@ -32,8 +32,12 @@
 
 #include <algorithm>
 
+#include "common/shared_limit.cuh"
 #include "prefill/invert.cuh"
+#include "prefill/join.cuh"
 #include "prefill/load.cuh"
+#include "prefill/orders.cuh"
+#include "prefill/plan.cuh"
 #include "prefill/prepare.cuh"
 #include "prefill/record_kernel.cuh"
 #include "prefill/scan.cuh"
@@ -47,12 +51,14 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   if constexpr (Config::kRule != kKda) {
     for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
   }
-  if (threadIdx.x == 0) {
-    shared.init_barriers();
+  if (threadIdx.x < Config::kStages) {
+    shared.init_barriers(threadIdx.x);
   } else if (threadIdx.x == 32 && params.call.tokens) {
     for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
       ptx::prefetch_map(*map);
+    if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
   }
+  if (!take_orders(params, shared)) return;
   ptx::fence_async_proxy();
   __syncthreads();
 
@@ -60,11 +66,11 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   if (group == 0) {
     ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
     if (warp == 0) run_load(params, shared);
-    else if constexpr (Config::kInverts) run_invert(shared, warp);
+    else if constexpr (Config::kInverts) run_invert(shared);
   } else if (group <= Config::kPrepareGroups) {
     if constexpr (Config::kPrepareGroups > 0) {
       ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
-      run_prepare(params, shared, group - 1, warp);
+      run_prepare(params, shared, group - 1);
     }
   } else {
     ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
@@ -72,60 +78,97 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   }
 }
 
-// This also binds the device's context to the thread, which the tensor-map encoder needs.
-inline cudaError_t allow_shared_bytes(void (*kernel)(Params), int bytes) {
-  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-}
+// The kernels of one call. Each but the first may start early, and waits for the one before by itself.
+class Chain {
+ public:
+  cudaError_t error = cudaSuccess;
+
+  Chain(Params& params, cudaStream_t stream) : params_(params), stream_(stream) {}
+
+  template <auto kKernel, int kSharedBytes = 0>
+  void launch(int blocks, int threads) {
+    static_assert(kSharedBytes <= 227 * 1024);
+    if (!error && kSharedBytes) error = raise_shared_memory_limit<kSharedBytes, kKernel>();
+    if (error) return;
+    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes, stream_, &early, launched_++ > 0};
+    void* arguments[] = {&params_};
+    error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments);
+  }
+
+ private:
+  Params& params_;
+  cudaStream_t stream_;
+  int launched_ = 0;
+};
 
 template <typename Config>
-const char* launch(const PrefillArguments& call, cudaStream_t stream) {
-  static_assert(sizeof(Shared<Config>) <= 227 * 1024);
-  static_assert(sizeof(Record) == PLA_RECORD_BYTES);
-  const auto kernel = prefill_kernel<Config>;
-  cudaError_t error = allow_shared_bytes(kernel, sizeof(Shared<Config>));
-  if (error != cudaSuccess) return cudaGetErrorString(error);
-
-  Params params = {.call = call,
-                   .activation = Activation(call.gate),
-                   .scale = static_cast<float>(call.scale),
-                   .group = static_cast<uint32_t>(call.value_heads / call.heads),
-                   .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
-                   .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype)};
-  if (call.tokens && !(encode_token_map(params.q_map, call.q, call.tokens, call.heads) &&
-                       encode_token_map(params.k_map, call.k, call.tokens, call.heads) &&
-                       encode_token_map(params.v_map, call.v, call.tokens, call.value_heads) &&
-                       encode_token_map(params.out_map, call.out, call.tokens, call.value_heads))) {
-    return "the driver refused a tensor map for q, k, v or out";
-  }
-  if (Config::kRule == kKda && call.tokens && !encode_token_map(params.g_map, call.g, call.tokens, call.value_heads)) {
-    return "the driver refused a tensor map for g";
-  }
-  void* arguments[] = {&params};
-  if constexpr (Config::kLoadsRecords) {
-    if (call.tokens && call.sequences) {
-      const auto first = record_kernel<typename Config::Element>;
-      const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
-      error = allow_shared_bytes(first, sizeof(RecordShared));
-      if (error == cudaSuccess)
-        error = cudaLaunchKernel(first, records, kRecordThreads, arguments, sizeof(RecordShared), stream);
-      if (error != cudaSuccess) return cudaGetErrorString(error);
+cudaError_t launch(Params& params, cudaStream_t stream) {
+  static_assert(sizeof(Record) == PLA_RECORD_BYTES && sizeof(Workspace) <= PLA_WORKSPACE_BYTES);
+  const PrefillArguments& call = params.call;
+  Chain chain(params, stream);
+  const auto scan = [&](int blocks) {
+    chain.launch<prefill_kernel<Config>, sizeof(Shared<Config>)>(blocks, Config::kThreads);
+  };
+  if (Config::kPlanned && call.workspace) {
+    const int blocks = params.slots * call.team;
+    chain.launch<plan_kernel<Config::kRule>>(1, kPlanThreads);
+    scan(blocks);
+    if (!call.batch_invariant) {
+      chain.launch<join_kernel>(blocks, kJoinThreads);
+      params.pass = 1;
+      scan(blocks);
     }
+    return chain.error;
   }
-  // Blocks without an item still help to clear the rows that belong to no sequence.
-  const int blocks =
-      std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
-                          std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
-  error = cudaLaunchKernel(kernel, blocks, Config::kThreads, arguments, sizeof(Shared<Config>), stream);
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  if constexpr (Config::kLoadsRecords) {
+    const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
+    if (call.tokens && call.sequences)
+      chain.launch<record_kernel<typename Config::Element>, sizeof(RecordShared)>(records, kRecordThreads);
+  }
+  // Blocks without a job still help to clear the rows that belong to no sequence.
+  scan(std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
+                           std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors));
+  return chain.error;
+}
+
+inline bool encode_maps(Params& params) {
+  const PrefillArguments& call = params.call;
+  return encode_token_map(params.q_map, call.q, call.tokens, call.heads) &&
+         encode_token_map(params.k_map, call.k, call.tokens, call.heads) &&
+         encode_token_map(params.v_map, call.v, call.tokens, call.value_heads) &&
+         encode_token_map(params.out_map, call.out, call.tokens, call.value_heads) &&
+         (PLA_RULE != kKda || encode_token_map(params.g_map, call.g, call.tokens, call.value_heads));
 }
 
 }  // namespace pla::prefill
 
 // Launches on the current device. Returns null, or what went wrong.
-extern "C" __attribute__((visibility("default"))) const char* pla_launch(const pla::PrefillArguments* call,
+extern "C" __attribute__((visibility("default"))) const char* pla_launch(const pla::PrefillArguments* arguments,
                                                                          cudaStream_t stream) {
+  using namespace pla;
   using namespace pla::prefill;
-  const bool halves = call->half_heads;
-  return halves ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(*call, stream)
-                : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(*call, stream);
+  const PrefillArguments& call = *arguments;
+  if (call.workspace && call.sequences > kMostPlannedSequences) return "too many sequences to plan";
+  Params params = {.call = call,
+                   .activation = Activation(call.gate),
+                   .scale = static_cast<float>(call.scale),
+                   .group = static_cast<uint32_t>(call.value_heads / call.heads),
+                   .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
+                   .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype),
+                   .saved_states = {call.workspace, kFloat32, {kHeadDim * kHeadDim, 0, kHeadDim, 1}},
+                   .teams = static_cast<uint32_t>(call.value_heads / call.team),
+                   .slots = static_cast<uint32_t>(std::min(call.multiprocessors, kMostBlocks) / call.team)};
+
+  // This binds the device's context to the thread, which the tensor-map encoder needs.
+  int device;
+  cudaError_t error = cudaGetDevice(&device);
+  if (!error) error = cudaSetDevice(device);
+  if (!error && call.tokens && !encode_maps(params)) return "the driver refused a tensor map for q, k, v, g or out";
+  if (!error) {
+    error = call.half_heads ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(params, stream)
+                            : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(params, stream);
+  }
+  return error ? cudaGetErrorString(error) : nullptr;
 }

@@ -14,8 +14,9 @@ struct Supplier {
   ChunkGates<Config::kRule == kGdn> gates;
 
   __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule) {
-    if (schedule.chunk.flags & Chunk::kFirst) gates.open(params.call, schedule.token, schedule.chunk.head);
-    gates.fetch(params, schedule.tokens_to_load());
+    const Chunk& chunk = schedule.chunk;
+    if (chunk.flags & Chunk::kFirst) [[unlikely]] gates.open(params.call, schedule.token, chunk.box.head);
+    gates.fetch(params, chunk.box.length());
   }
 
   // The value buffer that came free is for an earlier chunk.
@@ -25,13 +26,13 @@ struct Supplier {
     const Chunk& chunk = schedule.chunk;
     ptx::Barrier& loaded = shared.loaded[turn.stage()];
     if (chunk.length && ptx::elect_one())
-      request_tiles(shared.ring.readout(turn), params, chunk.load_box, schedule.key_head, loaded);
+      request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
     store_output(params, shared, turn, finished);
     gates.publish(params, shared.ring.coefficients(turn));
     loaded.arrive_as_warp();
     if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
     // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
-    if (chunk.length && ptx::elect_one()) prefetch_values<Config>(params, chunk.load_box);
+    if (chunk.length && ptx::elect_one()) prefetch_values<Config>(params, chunk.values_box());
   }
 };
 
@@ -42,15 +43,21 @@ struct Supplier<Config> {
 
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
                                          Turn<Config> turn, Box finished) {
+    const Chunk& chunk = schedule.chunk;
+    ptx::Barrier& loaded = shared.loaded[turn.stage()];
+    if (chunk.length && ptx::elect_one()) {
+      request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
+#pragma unroll 1
+      for (int panel = 0; panel < gate_panels(params); ++panel)
+        ptx::tma_prefetch_l2(params.g_map, chunk.box.panel(panel));
+    }
     store_output(params, shared, turn, finished);
     request_values(params, shared, turn);
     if (turn.count > 0) {
       const Turn<Config> previous = {turn.count - 1};
-      shared.prepared[previous.stage()].wait(previous.phase());  // it has no more use for the gates
+      shared.coupled[previous.stage()].wait(previous.phase());  // the gates' space is free
     }
-    ptx::Barrier& loaded = shared.loaded[turn.stage()];
-    if (schedule.chunk.length)
-      request_record_inputs(shared.ring.readout(turn), shared.ring.gates, params, schedule.chunk.load_box, loaded);
+    if (chunk.length) request_gates(shared.ring.space, params, chunk.box, loaded);
     loaded.arrive_as_warp();
   }
 };
@@ -62,10 +69,11 @@ struct Supplier<Config> {
 
   __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule) {
     const Chunk& chunk = schedule.chunk;
-    record = find_record(params.call, chunk.sequence, schedule.token, chunk.head);
+    const int64_t index = record_index(schedule.job().sequence, schedule.token);
+    record = static_cast<const Record*>(params.call.records) + (index * params.call.value_heads + chunk.box.head);
     if (chunk.length && ptx::elect_one()) {
       ptx::prefetch_l2(record, offsetof(Record, coefficients) + sizeof(RecordCoefficients));
-      prefetch_values<Config>(params, chunk.load_box);
+      prefetch_values<Config>(params, chunk.values_box());
     }
   }
 
@@ -82,20 +90,17 @@ struct Supplier<Config> {
 // Each turn retires the chunk in its stage, and puts the next one there.
 template <typename Config>
 __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& shared) {
-  Schedule<Config> schedule(params.call);
+  Schedule<Config> schedule(shared);
   Supplier<Config> supplier;
   for (Turn<Config> turn = {0};; ++turn.count) {
     schedule.advance(params);
     const Chunk& chunk = schedule.chunk;
-    if (chunk.flags & Chunk::kFirst && chunk.initial_row != kNoRow && ptx::elect_one()) {
-      prefetch_state(params.call.initial.pool, chunk.initial_row, chunk.head);
-    }
     supplier.look_ahead(params, schedule);
 
     Box finished = box_at(0, 0, 0, 0);
     if (turn.count >= Config::kStages) {
       if (shared.chunk[turn.stage()].flags & Chunk::kEnd) break;
-      finished = shared.chunk[turn.stage()].store_box;
+      finished = shared.chunk[turn.stage()].output_box();
       shared.scanned[turn.stage()].wait(turn.phase() ^ 1);
       __syncwarp();
     }

@@ -18,6 +18,14 @@ constexpr int kHeadPanels = kHeadDim / kPanel;
 constexpr int kInvertBarrier = 1;
 constexpr int kFirstPrepareBarrier = 2;
 
+constexpr int kGroupWarps = 4;
+constexpr int kGroupThreads = 32 * kGroupWarps;
+
+// KDA prepares a chunk with a warp for each strip of tokens.
+constexpr int kStrip = 8;
+constexpr int kStrips = kChunk / kStrip;
+constexpr int kRecordThreads = 32 * kStrips;
+
 // 64 tokens x 64 channels. The 16-byte piece p of row r lies at piece p ^ (r % 8).
 struct alignas(1024) Panel {
   uint8_t bytes[kChunk * kRowBytes];
@@ -27,7 +35,6 @@ struct alignas(1024) Panel {
   }
 };
 
-// K and Q are adjacent in each panel, so that one product takes both as its right operand.
 struct KeysAndQueries {
   struct {
     Panel k, q;
@@ -86,26 +93,32 @@ struct alignas(16) PerToken {
     return values[(token & 0b110001) | (token & 0b110) << 1 | (token & 0b1000) >> 2];
   }
 
+  __device__ __forceinline__ float operator[](int token) const { return const_cast<PerToken&>(*this)[token]; }
+
   // The result is indexed like the floats of a register tile.
   __device__ __forceinline__ Columns columns(int tile, uint32_t lane = lane_index()) const {
     return reinterpret_cast<const Columns*>(values)[4 * tile + lane % 4];
   }
 };
 
-// The symbols are those of kernel.cu.
+// The symbols are those of kernel.cu, and k = 2^e k', q = 2^f q'.
 struct Coefficients {
-  PerToken log_decay;   // G, in base 2
-  PerToken value;       // beta from the loader, then beta a
-  PerToken strength;    // -beta a^2
-  PerToken prediction;  // beta a^2 2^G
-  PerToken from_start;  // 2^G
-  PerToken to_end;      // 2^(G[last] - G)
-  PerToken output;      // z
+  PerToken log_decay;          // G, in base 2
+  PerToken value;              // beta from the loader, then beta a
+  PerToken prediction;         // beta a^2 2^G
+  PerToken from_start;         // 2^G
+  PerToken to_end;             // 2^(G[last] - G)
+  PerToken output;             // z
+  PerToken later, earlier;     // G - f and G + e
+  PerToken strength;           // -beta a^2 2^(f - e)
+  uint16_t shrink[2][kChunk];  // 2^-e and 2^-f, in the inputs' type
 };
 
-// What a Record is made from, besides K and Q.
-struct ChannelGates {
-  Panel g[2 * kHeadPanels];  // half of them for a 16-bit type
+// KDA's g, as it arrives. A 16-bit type fills half of it.
+using GateTiles = Panel[2 * kHeadPanels];
+
+// What a Record is made from, besides K, Q and g.
+struct alignas(16) GateTerms {
   float dt_bias[kHeadDim];
   float beta[kChunk];  // activated
   float rate;          // exp(A_log)

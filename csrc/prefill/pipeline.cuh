@@ -1,32 +1,16 @@
-// What the roles of a block share: parameters, the ring of stages in shared memory, and its barriers.
+// What the roles of a block share: the ring of stages in shared memory, and its barriers.
 #pragma once
 
 #include <algorithm>
 
-#include "common/gates.cuh"
-#include "prefill/arguments.h"
-#include "prefill/pivots.cuh"
-#include "prefill/token_map.cuh"
+#include "prefill/jobs.cuh"
+#include "prefill/record_space.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace pla::prefill {
 
-enum Rule { kGdn, kKda, kLightning };
-
-constexpr int kGroupWarps = 4;
-constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kInvertWarps = kGroupWarps - 1;
-
 constexpr int kValueStages = 2;
-
-struct Params {
-  CUtensorMap q_map, k_map, v_map, out_map, g_map;  // the last for KDA
-  PrefillArguments call;
-  Activation activation;
-  float scale;
-  uint32_t group;  // value heads for each key head
-  int64_t g_token_bytes, beta_token_bytes;
-};
 
 // A block that scans half a head has a warpgroup to spare, and prepares two chunks at a time with it.
 // KDA's preparation needs more registers than a role could have: the scan's own warps do it, or another kernel.
@@ -35,6 +19,7 @@ struct Config {
   using Element = Element_;
   static constexpr Rule kRule = kRule_;
   static constexpr int kScanGroups = kScanGroups_;
+  static constexpr bool kPlanned = kScanGroups == 2;  // it can follow a plan
   static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
   static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
   static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
@@ -47,23 +32,29 @@ struct Config {
 
   static constexpr int kLaunchRegisters = kRule == kKda ? 168 : 128;
   static constexpr int kLoadRegisters = kScanGroups == 2 ? 64 : 72;  // and for the invert role beside it
-  static constexpr int kPrepareRegisters = kScanGroups == 1 ? 112 : kRule == kGdn ? 96 : 80;
+  static constexpr int kPrepareRegisters = kScanGroups == 1 ? 112 : 96;
   static constexpr int kRegistersLeft =
       kGroups * kLaunchRegisters - kLoadRegisters - kPrepareGroups * kPrepareRegisters;
   static constexpr int kScanRegisters = std::min(kRegistersLeft / kScanGroups / 8 * 8, 240);
 };
 
-// One unit of work. The loader alone knows the schedule; the other roles follow these.
+// What a stage holds. The loader alone knows the schedule; the other roles follow these and the jobs.
 struct alignas(16) Chunk {
-  enum Flags { kFirst = 1, kLast = 2, kPadding = 4, kEnd = 8 };
+  enum Flags { kFirst = 1, kSilent = 2, kPadding = 4, kNoValues = 8, kEnd = 16 };
 
+  Box box;  // of the tokens to load
   int flags;
-  int length;
-  int position;     // tokens of the sequence up to this chunk's end
-  int first_panel;  // of this block's value channels
-  int sequence, head;
-  int initial_row, final_row;
-  Box load_box, store_box;  // of the values and of the output
+  int length, end;
+
+  __device__ __forceinline__ bool has_output() const { return !(flags & kSilent); }
+
+  __device__ __forceinline__ Box values_box() const {
+    return {flags & kNoValues ? kSpan : box.row, box.first_panel, box.head, box.end};
+  }
+
+  __device__ __forceinline__ Box output_box() const {
+    return {has_output() ? kSpan - length : kSpan, box.first_panel, box.head, end};
+  }
 };
 
 // The place of a block's n-th chunk in the rings.
@@ -92,20 +83,18 @@ struct Ring {
   }
 };
 
-// Only K and Q arrive while the previous chunk is scanned, and only its coefficients are read while the next is begun.
+// Only the inputs arrive while the previous chunk is scanned, and only its coefficients are read while the next is begun.
 template <typename Config>
   requires Config::kMakesRecords
 struct Ring<Config> {
-  KeysAndQueries readouts[Config::kStages], update_keys;
-  ChannelGates gates;
-  PivotBuffers pivots;
-  Triangles only_triangles;
+  KeysAndQueries readouts[Config::kStages];
+  RecordSpace space;
   RecordCoefficients coefficient_ring[Config::kStages];
 
   __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return readouts[turn.stage()]; }
-  __device__ __forceinline__ KeysAndQueries& update(Turn<Config>) { return update_keys; }
+  __device__ __forceinline__ KeysAndQueries& update(Turn<Config>) { return space.tiles.update; }
   __device__ __forceinline__ auto& coefficients(Turn<Config> turn) { return coefficient_ring[turn.stage()]; }
-  __device__ __forceinline__ Triangles& triangles(Turn<Config>) { return only_triangles; }
+  __device__ __forceinline__ Triangles& triangles(Turn<Config>) { return space.tiles.triangles; }
 };
 
 template <typename Config>
@@ -126,18 +115,22 @@ struct Shared {
   Panel values[kValueStages][Config::kScanGroups];  // each is overwritten by its chunk's output
   Ring<Config> ring;
   Chunk chunk[kStages];
+  Job job_ring[2 * kStages];  // one for each stage, one that is being stored, and one that is being opened
+  Orders orders;
 
-  ptx::Barrier loaded[kStages], prepared[kStages], inverted[kStages], scanned[kStages];
+  ptx::Barrier loaded[kStages], coupled[kStages], prepared[kStages], inverted[kStages], scanned[kStages];
   ptx::Barrier values_loaded[kValueStages];
 
-  __device__ __forceinline__ void init_barriers() {
-    for (int stage = 0; stage < kStages; ++stage) {
-      loaded[stage].init(1);
-      prepared[stage].init(Config::kLoadsRecords ? 1 : Config::kMakesRecords ? kStrips : kGroupWarps);
-      inverted[stage].init(Config::kInverts ? kInvertWarps : 1);
-      scanned[stage].init(kGroupWarps * Config::kScanGroups);
-    }
-    for (ptx::Barrier& barrier : values_loaded) barrier.init(1);
+  __device__ __forceinline__ Job& job(uint32_t count) { return job_ring[count % (2 * kStages)]; }
+
+  // By the first kStages threads.
+  __device__ __forceinline__ void init_barriers(int stage) {
+    loaded[stage].init(1);
+    coupled[stage].init(Config::kMakesRecords ? kStrips : kGroupWarps);
+    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps);
+    inverted[stage].init(Config::kMakesRecords ? kInvertWarps + kStrips : Config::kInverts ? kInvertWarps : 1);
+    scanned[stage].init(kGroupWarps * Config::kScanGroups);
+    if (stage < kValueStages) values_loaded[stage].init(1);
   }
 };
 

@@ -1,4 +1,4 @@
-// KDA's products K K^T and Q K^T, in which every channel has a decay of its own between two tokens.
+// KDA's products K K^T and Q K^T for any decays, however strong. halves.cuh has the fast way.
 //
 // Tokens j < i differ in a highest bit, their level. Between them lies a pivot, where the two blocks of 2^level tokens
 // meet, and the decay from j to i is the decay from j to the pivot times that from the pivot to i. Both are at most 1,
@@ -8,25 +8,13 @@
 // stay within the warp. In levels 3 to 5 the warps after a pivot read the keys of those before it.
 #pragma once
 
-#include "prefill/operands.cuh"
-#include "ptx/math.cuh"
+#include "prefill/channel_gates.cuh"
+#include "prefill/rescale.cuh"
 
 namespace pla::prefill {
 
-constexpr int kStrip = 8;  // tokens
-constexpr int kStrips = kChunk / kStrip;
-constexpr int kStripLevels = 3;
-constexpr int kRecordThreads = 32 * kStrips;
-
-__device__ __forceinline__ void meet_other_strips() { ptx::sync_threads(kFirstPrepareBarrier, kRecordThreads); }
-
 // A lane's two channels of each token of its strip, in fp16.
 using StripPairs = uint32_t[kStrip];
-
-// Eight rows of a Panel.
-struct alignas(1024) Strip {
-  uint8_t bytes[kStrip * kRowBytes];
-};
 
 // ldmatrix and stmatrix take a token's row as one 8 x 8 matrix, which gives each lane two neighbouring channels.
 __device__ __forceinline__ uint32_t pairs_address(uint32_t strip, int half) {
@@ -85,12 +73,6 @@ struct DecayingStrip {
   }
 };
 
-// Tile `tile` of a strip of keys stacked on a strip of queries.
-__device__ __forceinline__ Fragment load_stacked(uint32_t keys, uint32_t to_queries, int tile) {
-  const uint32_t lane = lane_index();
-  return ptx::load_fragment(keys + lane / 8 % 2 * to_queries + Panel::offset(lane % 8, 2 * tile + lane / 16));
-}
-
 // A warp's rows of both products. Block d is against strip `own ^ d`, and stays zero if that is a later one.
 // Of its four floats, the first two are of K K^T and the others of Q K^T.
 struct StripProducts {
@@ -128,12 +110,6 @@ struct StripProducts {
       }
     }
   }
-};
-
-struct PivotBuffers {
-  Strip own[kStrips][2];  // a warp's keys and queries at one level
-  Strip earlier[kStripLevels][kStrips];
-  float2 log_decays[kHeadPanels][kStrips][32];  // summed over a strip
 };
 
 // The decay of a lane's channels over the rest of the chunk.
@@ -185,6 +161,82 @@ __device__ __forceinline__ Surroundings add_levels(StripProducts& products, Deca
     }
   }
   return around;
+}
+
+// Takes the warp's strip of one panel, and leaves its keys and queries in fp16. Returns the sum of its log decays.
+template <typename Element>
+__device__ __forceinline__ float2 open_panel(DecayingStrip& strip, uint32_t keys, const RecordSpace& space, int panel,
+                                             int warp) {
+  const uint32_t lane = ptx::opaque(lane_index());
+  strip.query_rows = keys + sizeof(Panel);
+#pragma unroll
+  for (int matrix = 1; matrix >= 0; --matrix) {
+    load_pairs(strip.keys, keys + matrix * sizeof(Panel));
+    store_pairs(keys + matrix * sizeof(Panel), [&](int t) {
+      return strip.keys[t] = shrunk_to_half<Element>(strip.keys[t], space.shrinks[warp][matrix][t]);
+    });
+  }
+  __syncwarp();
+
+  const uint8_t* rows = space.tiles.g[2 * panel + lane / 16].bytes + warp * sizeof(Strip);
+  float2 sum = {};
+#pragma unroll
+  for (int t = 0; t < kStrip; ++t) {
+    const float2 log_decay = *reinterpret_cast<const float2*>(rows + (Panel::offset(t, 0) ^ lane % 16 * 8));
+    sum = sum + log_decay;
+    strip.from_start[t] = exp2_of(log_decay);
+    strip.to_end[t] = {1.0f, 1.0f};
+  }
+  return sum;
+}
+
+// A token's panel is one line, in shared or in global memory.
+__device__ __forceinline__ void store_update(KeysAndQueries& update, const DecayingStrip& strip, float2 after,
+                                             int panel, int warp) {
+  const uint32_t lane = ptx::opaque(lane_index());
+  uint8_t* const rows = update.panel[panel].k.bytes + warp * sizeof(Strip);
+#pragma unroll
+  for (int t = 0; t < kStrip; ++t) {
+    const SplitPair key = split_pair(unpack<half>(strip.keys[t]) * (strip.to_end[t] * after));
+    uint8_t* const high = rows + (Panel::offset(t, 0) ^ 4 * lane);
+    *reinterpret_cast<uint32_t*>(high) = key.high;
+    *reinterpret_cast<uint32_t*>(high + sizeof(Panel)) = key.low;
+  }
+}
+
+template <typename Element>
+__device__ __forceinline__ void make_by_pivots(const RecordParts& record, RecordSpace& space, const StripGates& gates,
+                                               int warp) {
+  // The log decays take the gates' place, since a lane has other channels here.
+#pragma unroll
+  for (int t = 0; t < kStrip; ++t) {
+    four_channels<Quad, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, ptx::opaque(lane_index())) =
+        gates.tokens[t] * repeated(gates.unit);
+  }
+
+  StripProducts products;
+#pragma unroll 1
+  for (int panel = 0; panel < kHeadPanels; ++panel) {
+    DecayingStrip strip;
+    const uint32_t keys = ptx::shared_address(key_strip(record.readout, warp)) + panel * KeysAndQueries::kPanelStride;
+    const float2 log_decay = open_panel<Element>(strip, keys, space, panel, warp);
+    products.add_within(keys, sizeof(Panel), 0);
+    const Surroundings around = add_levels(products, strip, log_decay, space.tiles.pivots, panel, warp);
+
+    strip.store_later(keys, strip.query_rows, around.before);
+    store_update(record.update, strip, around.after, panel, warp);
+    if (warp == 0)
+      reinterpret_cast<float2&>(record.coefficients.channel_decay[panel][2 * lane_index()]) = exp2_of(around.log_total);
+  }
+  ptx::fence_async_proxy();
+  meet_other_strips();
+
+  const StripPublisher publisher(record, space, warp, 1.0f);
+#pragma unroll
+  for (int d = 0; d < kStrips; ++d) {
+    if (d == kStrips / 2 && warp < kStrips / 2) break;
+    publisher.publish(warp ^ d, products.blocks[d]);
+  }
 }
 
 }  // namespace pla::prefill

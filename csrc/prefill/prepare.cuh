@@ -1,5 +1,7 @@
 // The prepare role, a warpgroup: all of a chunk that needs neither the state nor the values, up to the inverse.
-// Warp w owns tokens 16 w to 16 w + 15.
+//
+// The products are of q and k as they came. Their diagonals give the norms, and the fp16 copies are made last, while
+// the invert role is at work. Warp w owns tokens 16 w to 16 w + 15 of the products.
 #pragma once
 
 #include "prefill/pipeline.cuh"
@@ -7,47 +9,74 @@
 
 namespace pla::prefill {
 
-__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, int warp, float key_factor,
-                                                     float output_factor) {
-  const uint32_t lane = ptx::opaque(lane_index());
-  if (lane % 4 >= 2) return;
-  const int token = warp * kTile + tile_row(2 * lane, lane);
-  const float log_decay = coefficients.log_decay[token];
-  const float from_start = ptx::exp2(log_decay);
-  const float value = coefficients.value[token] * key_factor;
-  coefficients.value[token] = value;
-  coefficients.strength[token] = -value * key_factor;
-  coefficients.prediction[token] = value * key_factor * from_start;
-  coefficients.from_start[token] = from_start;
-  coefficients.to_end[token] = ptx::exp2(coefficients.log_decay[kChunk - 1] - log_decay);
-  coefficients.output[token] = output_factor;
+using Products = float[8 * kChunkTiles];  // a warp's 16 earlier tokens x 64 later ones
+
+template <typename Element>
+__device__ __forceinline__ void start_products(Products& products, ptx::Descriptor rows, ptx::Descriptor columns) {
+  ptx::wgmma_fence();
+  ptx::wgmma<Element, kChunk, false>(products, rows, columns);
+#pragma unroll
+  for (int tile = 1; tile < kHeadTiles; ++tile) {
+    const uint32_t offset = KeysAndQueries::tile_offset(tile);
+    ptx::wgmma<Element, kChunk>(products, rows + offset, columns + offset);
+  }
+  ptx::wgmma_commit();
 }
 
-// Writes P, and for the delta rule -A, from the products K K^T and K Q^T, or K Q^T alone.
-// These are transposed: a row is the earlier token.
-template <bool kDelta>
-__device__ __forceinline__ void publish_scores(float (&products)[kDelta ? 64 : 32], Coefficients& coefficients,
-                                               Triangles& triangles, int warp) {
+// Of token 16 warp + lane % 16.
+__device__ __forceinline__ float squared_norm(const Products& products, int warp, uint32_t lane) {
+  const auto own = [&](int i) {
+    return ptx::select(warp & 2, ptx::select(warp & 1, products[24 + i], products[16 + i]),
+                       ptx::select(warp & 1, products[8 + i], products[i]));
+  };
+  return gather_diagonal({own(0), own(1)}, {own(6), own(7)}, lane);
+}
+
+template <typename Element>
+__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, const Params& params, int token,
+                                                     float key_norm, float query_norm) {
+  const RowScale<Element> key(key_norm, params.call.normalize_qk), query(query_norm, params.call.normalize_qk);
+  const float log_decay = coefficients.log_decay[token], from_start = ptx::exp2(log_decay);
+  const float to_end = ptx::exp2(coefficients.log_decay[kChunk - 1] - log_decay);
+  const float value = coefficients.value[token] * key.factor;
+  coefficients.value[token] = value;
+  coefficients.prediction[token] = value * key.factor * from_start;
+  coefficients.from_start[token] = from_start;
+  coefficients.to_end[token] = to_end;
+  coefficients.output[token] = params.scale * query.factor;
+  coefficients.later[token] = log_decay - query.exponent;
+  coefficients.earlier[token] = log_decay + key.exponent;
+  coefficients.strength[token] = -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent);
+  coefficients.shrink[0][token] = key.shrink();
+  coefficients.shrink[1][token] = query.shrink();
+}
+
+// Writes -A from K K^T, and P from K Q^T. The loop is rolled up, for the instruction cache.
+template <bool kCouplings, bool kScores>
+__device__ __forceinline__ void publish_triangles(Products& key_products, Products& query_products,
+                                                  const Coefficients& coefficients, Triangles& triangles, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
-  const float earlier[2] = {coefficients.log_decay[warp * kTile + tile_row(0, lane)],
-                            coefficients.log_decay[warp * kTile + tile_row(2, lane)]};
+  const float earlier[2] = {coefficients.earlier[warp * kTile + tile_row(0, lane)],
+                            coefficients.earlier[warp * kTile + tile_row(2, lane)]};
   const uint32_t column = triangles.fragment_address<true>(lane) + Triangles::tile_offset(0, warp);
-  // A loop cannot index registers, so the tiles move up to the last place in turn.
-  float* const couplings = products + 8 * (kChunkTiles - 1);
-  float* const scores = couplings + (kDelta ? 8 * kChunkTiles : 0);
+  // A loop cannot index registers, so each tile moves to the last place in turn.
+  float *const couplings = key_products + 8 * (kChunkTiles - 1), *const scores = query_products + 8 * (kChunkTiles - 1);
+  const auto take = [&](int from) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (kCouplings) couplings[i] = ptx::opaque(key_products[8 * from + i]);
+      if constexpr (kScores) scores[i] = ptx::opaque(query_products[8 * from + i]);
+    }
+  };
 #pragma unroll 1
   for (int tile = kChunkTiles - 1;; --tile) {
-    const PerToken::Columns later = coefficients.log_decay.columns(tile, lane);
+    const PerToken::Columns strengths = coefficients.strength.columns(tile, lane);
+    const PerToken::Columns later = coefficients.later.columns(tile, lane);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float decay = ptx::exp2(later[i] - earlier[i / 2 % 2]);
-      scores[i] *= decay;
-      if constexpr (kDelta) couplings[i] *= decay;
-    }
-    if constexpr (kDelta) {
-      const PerToken::Columns strengths = coefficients.strength.columns(tile, lane);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) couplings[i] *= strengths[i];
+      if constexpr (kCouplings) couplings[i] *= strengths[i] * decay;
+      if constexpr (kScores) scores[i] *= decay;
     }
 
     const uint32_t address = column + tile * Triangles::kTileBytes;
@@ -58,68 +87,107 @@ __device__ __forceinline__ void publish_scores(float (&products)[kDelta ? 64 : 3
         if (tile_column(i, lane) < tile_row(i, lane)) scores[i] = 0.0f;
         // Only the part below the diagonal is read.
         const int offset = i / 4 * Triangles::kStripBytes / sizeof(float) + i % 2 * kTile + i / 2 % 2 * 8;
-        if constexpr (kDelta) diagonal[offset] = couplings[i];
+        if (kCouplings && i / 2 != 1) diagonal[offset] = couplings[i];
       }
-      ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+      if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
       return;
     }
-    ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
-    if constexpr (kDelta) {
+    if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+    if constexpr (kCouplings) {
       const SplitFragment split = split_tile(couplings);
       ptx::store_fragment<true>(address + Triangles::kInverseHigh, split.high);
       ptx::store_fragment<true>(address + Triangles::kInverseLow, split.low);
     }
+    if (tile == 3) take(2);
+    else if (tile == 2) take(1);
+    else take(0);
+  }
+}
+
+// Rewrites K, and with kQueries Q, as fp16. A step is half a panel's row for each lane.
+// The warps with fewer tiles of the triangles take more steps.
+template <typename Element, bool kQueries>
+__device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp) {
+  constexpr uint32_t kFirstSteps = kQueries ? 0x0b060200 : 0x05020000, kSteps = kQueries ? 16 : 8;
+  const uint32_t lane = ptx::opaque(lane_index());
+  const uint32_t stop = __funnelshift_rc(kFirstSteps, kSteps, 8 * warp + 8) & 0xff;
+#pragma unroll 1
+  for (uint32_t step = kFirstSteps >> 8 * warp & 0xff; step < stop; ++step) {
+    const uint32_t matrix = step / 8, row = step / 4 % 2 * 32 + lane;
+    const uint32_t shrink = coefficients.shrink[matrix][row] * 0x10001u;
+    uint8_t* const panel = (&tiles.panel[step / 2 % 2].k + matrix)->bytes;
+    const uint32_t first = Panel::offset(row, step % 2 * 4);
+    uint4 pieces[4];
 #pragma unroll
-    for (int i = 7; i >= -8 * (kChunkTiles - 2); --i) {
-      if constexpr (kDelta) couplings[i] = couplings[i - 8];
-      scores[i] = scores[i - 8];
+    for (int i = 0; i < 4; ++i) pieces[i] = *reinterpret_cast<const uint4*>(panel + (first ^ 16 * i));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto convert = [&](uint32_t pair) { return shrunk_to_half<Element>(pair, shrink); };
+      const uint4 raw = pieces[i];
+      *reinterpret_cast<uint4*>(panel + (first ^ 16 * i)) = {convert(raw.x), convert(raw.y), convert(raw.z),
+                                                             convert(raw.w)};
     }
   }
 }
 
-template <typename Config>
-__device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>& shared, uint32_t group, int warp) {
+template <typename Config, bool kOutputs>
+__device__ __forceinline__ void prepare(const Params& params, Shared<Config>& shared, Turn<Config> turn, uint32_t group,
+                                        int warp) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning;
+  KeysAndQueries& tiles = shared.ring.readout(turn);
+  Coefficients& coefficients = shared.ring.coefficients(turn);
+  const auto keys = ptx::Descriptor::swizzled(ptx::shared_address(&tiles)), queries = keys + sizeof(Panel);
+  const uint32_t lane = ptx::opaque(lane_index()), token = warp * kTile + lane % kTile;
+
+  Products key_products, query_products;
+  float query_norm = 0.5f;
+  if constexpr (kOutputs) start_products<Element>(query_products, queries, queries);
+  start_products<Element>(key_products, keys, keys);
+  if constexpr (kOutputs) {
+    ptx::wgmma_wait<1>();
+    ptx::pin(query_products);
+    query_norm = squared_norm(query_products, warp, lane);
+    // Without a store here, ptxas reads the diagonal late, and needs registers for a third product.
+    coefficients.output[token] = query_norm;
+    __syncwarp();
+    start_products<Element>(query_products, keys, queries);
+  }
+  ptx::wgmma_wait<kOutputs>();
+  ptx::pin(key_products);
+  const float key_norm = squared_norm(key_products, warp, lane);
+  if (lane < kTile) publish_coefficients<Element>(coefficients, params, token, key_norm, query_norm);
+
+  if (Config::kTriangleStages < Config::kStages && turn.count >= Config::kTriangleStages) {
+    const Turn<Config> previous = {turn.count - Config::kTriangleStages};
+    shared.scanned[previous.stage()].wait(previous.phase());
+  }
+  if constexpr (kOutputs) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(query_products);
+  }
+  ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
+  if constexpr (kDelta || kOutputs)
+    publish_triangles<kDelta, kOutputs>(key_products, query_products, coefficients, shared.ring.triangles(turn), warp);
+  if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
+
+  convert_rows<Element, kOutputs>(tiles, coefficients, warp);
+  ptx::fence_async_proxy();
+  shared.prepared[turn.stage()].arrive_as_warp();
+}
+
+template <typename Config>
+__device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>& shared, uint32_t group) {
   for (Turn<Config> turn = {group};; turn.count += Config::kPrepareGroups) {
-    const uint32_t stage = turn.stage();
-    shared.loaded[stage].wait(turn.phase());
-    if (shared.chunk[stage].flags & Chunk::kEnd) {
-      shared.prepared[stage].arrive_as_warp();
+    shared.loaded[turn.stage()].wait(turn.phase());
+    const int flags = uniform(shared.chunk[turn.stage()].flags);
+    if (flags & Chunk::kEnd) {
+      shared.coupled[turn.stage()].arrive_as_warp();
       return;
     }
-
-    KeysAndQueries& tiles = shared.ring.readout(turn);
-    float key_factor, query_factor = 0.0f;
-#pragma unroll 1
-    for (Panel* rows = &tiles.panel[0].k; rows <= &tiles.panel[0].q; ++rows) {
-      key_factor = query_factor;
-      query_factor = rescale_rows<Element>(*rows, warp, params.call.normalize_qk);
-    }
-    publish_coefficients(shared.ring.coefficients(turn), warp, key_factor, params.scale * query_factor);
-    ptx::fence_async_proxy();
-    ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
-
-    float products[kDelta ? 64 : 32];
-    const auto keys = ptx::Descriptor::swizzled(ptx::shared_address(&tiles));
-    const auto columns = keys + (kDelta ? 0 : sizeof(Panel));
-    ptx::wgmma_fence();
-    ptx::wgmma<false>(products, keys, columns);
-#pragma unroll
-    for (int tile = 1; tile < kHeadTiles; ++tile) {
-      ptx::wgmma(products, keys + KeysAndQueries::tile_offset(tile), columns + KeysAndQueries::tile_offset(tile));
-    }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(products);
-
-    if (Config::kTriangleStages < Config::kStages && turn.count >= Config::kTriangleStages) {
-      const Turn<Config> previous = {turn.count - Config::kTriangleStages};
-      shared.scanned[previous.stage()].wait(previous.phase());
-    }
-    publish_scores<kDelta>(products, shared.ring.coefficients(turn), shared.ring.triangles(turn), warp);
-    ptx::fence_async_proxy();
-    shared.prepared[stage].arrive_as_warp();
+    const int warp = uniform(ptx::opaque(threadIdx.x)) / 32 % kGroupWarps;
+    if (Config::kPlanned && flags & Chunk::kSilent) prepare<Config, false>(params, shared, turn, group, warp);
+    else prepare<Config, true>(params, shared, turn, group, warp);
   }
 }
 

@@ -5,24 +5,18 @@
 
 #include "prefill/invert.cuh"
 #include "prefill/record.cuh"
-#include "prefill/schedule.cuh"
 #include "prefill/transfers.cuh"
+#include "ptx/launch.cuh"
 
 namespace pla::prefill {
 
 struct RecordShared {
   KeysAndQueries readout;
-  PivotBuffers pivots;
-  union {
-    ChannelGates gates;
-    Triangles triangles;
-  };
+  RecordSpace space;
   RecordCoefficients coefficients;
   ptx::Barrier loaded;
   bool has_chunk;
 };
-
-static_assert(2 * (sizeof(RecordShared) + 1024) <= 228 * 1024, "two blocks share a multiprocessor");
 
 // The tokens of a record.
 struct Span {
@@ -51,12 +45,13 @@ __device__ __forceinline__ Span find_span(const PrefillArguments& call, int reco
 
 // From the last chunk to the first, so that what the scan reads first is still in L2.
 template <typename Element>
-__global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<RecordShared*>(shared_bytes);
   const PrefillArguments& call = params.call;
   const uint32_t item = gridDim.x - 1 - blockIdx.x;
   const int warp = warp_index();
+  ptx::release_dependents();
   if (warp == 0) {
     const uint32_t value_heads = call.value_heads, head = item % value_heads;
     const Span span = find_span(call, item / value_heads);
@@ -67,8 +62,9 @@ __global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_
     }
     __syncwarp();
     if (span.length >= 0) {
-      request_record_inputs(shared.readout, shared.gates, params, box_at(span.token, span.length, head, 0),
-                            shared.loaded);
+      const Box box = box_at(span.token, span.length, head, 0);
+      if (ptx::elect_one()) request_tiles(shared.readout, params, box, head / params.group, true, shared.loaded);
+      request_gates(shared.space, params, box, shared.loaded);
     }
     shared.loaded.arrive_as_warp();
   }
@@ -77,13 +73,13 @@ __global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_
   shared.loaded.wait(0);
 
   Record& record = static_cast<Record*>(call.records)[item];
-  make_record<Element>({shared.readout, record.update, shared.triangles, shared.coefficients}, params, shared.gates,
-                       shared.pivots, warp);
+  make_record<Element, true>({shared.readout, record.update, shared.coefficients}, params, shared.space, warp, [] {});
   __syncthreads();
 
   if (warp > kInvertWarps) return;
+  Triangles& triangles = shared.space.tiles.triangles;
   if (warp > 0) {
-    invert(shared.triangles, warp);
+    invert(triangles, warp);
     ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
   }
   if (warp <= 1 && ptx::elect_one()) {
@@ -91,7 +87,7 @@ __global__ __launch_bounds__(kRecordThreads, 2) void record_kernel(const __grid_
       ptx::tma_store(&record.readout, &shared.readout, sizeof(record.readout));
       ptx::tma_store(&record.coefficients, &shared.coefficients, sizeof(record.coefficients));
     } else {
-      ptx::tma_store(&record.triangles, &shared.triangles, sizeof(record.triangles));
+      ptx::tma_store(&record.triangles, &triangles, sizeof(record.triangles));
     }
     ptx::tma_commit_stores();
     ptx::tma_wait_store_reads();

@@ -1,4 +1,4 @@
-// Exact fp16 copies of q and k.
+// The powers of two that bring the rows of q and k into fp16's range.
 #pragma once
 
 #include "common/gates.cuh"
@@ -7,52 +7,44 @@
 
 namespace pla::prefill {
 
-// Rewrites the warp's rows of K or Q as fp16, each divided by the power of two that brings its norm into [1/2, 1).
-// Nothing is rounded, so a repeated key stays one direction. Returns what to multiply row tile_row(2 * lane) by.
+// A row is divided by the power of two that brings its norm into [1/2, 1). Nothing is rounded, so a repeated key
+// stays one direction.
 template <typename Element>
-__device__ __forceinline__ float rescale_rows(Panel& first_panel, int warp, bool normalize) {
-  const uint32_t lane = ptx::opaque(lane_index());
-  const uint32_t base = ptx::shared_address(&first_panel);
-  const auto address = [&](int tile) {
-    return base + tile / 4 * KeysAndQueries::kPanelStride +
-           Panel::offset(warp * kTile + lane % 16, tile % 4 * 2 + lane / 16);
-  };
+struct RowScale {
+  int exponent;
+  float factor;  // what the shrunk row is to be multiplied by
 
-  // The squared norms are the diagonal of the rows' products with themselves.
-  Fragment rows[kHeadTiles];
-  float products[2][4] = {};
-#pragma unroll
-  for (int tile = 0; tile < kHeadTiles; ++tile) rows[tile] = ptx::load_fragment(address(tile));
-#pragma unroll
-  for (int tile = 0; tile < kHeadTiles; ++tile) {
-    ptx::mma<Element>(products[0], rows[tile], rows[tile].quarter[0], rows[tile].quarter[2]);
-    ptx::mma<Element>(products[1], rows[tile], rows[tile].quarter[1], rows[tile].quarter[3]);
+  __device__ __forceinline__ RowScale(float squared_norm, bool normalize) {
+    constexpr int kLeastExponent = std::is_same_v<Element, half> ? -15 : -63;  // so that shrink() is an Element
+    exponent = max((exponent_of(squared_norm) >> 1) + 1, kLeastExponent);
+    factor = power_of_two(exponent) * (normalize ? ptx::rsqrt(squared_norm + kNormEpsilon) : 1.0f);
   }
 
-  constexpr int kLeastExponent = std::is_same_v<Element, half> ? -15 : -63;  // so that the factor is an Element
-  const int row = lane / 4;
-  Pair<Element> shrink[2];
-  float factor[2];
-#pragma unroll
-  for (int strip = 0; strip < 2; ++strip) {
-    const float own = row % 2 ? products[strip][2 * strip + 1] : products[strip][2 * strip];
-    const float squared_norm = __shfl_sync(kAllLanes, own, 4 * row + row / 2);
-    const int exponent = max((exponent_of(squared_norm) >> 1) + 1, kLeastExponent);
-    shrink[strip] = bit_cast<Pair<Element>>(pack<Element>(power_of_two(-exponent), power_of_two(-exponent)));
-    factor[strip] = power_of_two(exponent) * (normalize ? ptx::rsqrt(squared_norm + kNormEpsilon) : 1.0f);
+  // A pair of Elements.
+  __device__ __forceinline__ uint32_t shrink() const {
+    return pack<Element>(power_of_two(-exponent), power_of_two(-exponent));
   }
+};
 
-#pragma unroll
-  for (int tile = 0; tile < kHeadTiles; ++tile) {
-#pragma unroll
-    for (int q = 0; q < 4; ++q) {
-      uint32_t& pair = rows[tile].quarter[q];
-      pair = bit_cast<uint32_t>(__hmul2(bit_cast<Pair<Element>>(pair), shrink[q % 2]));
-      if constexpr (!std::is_same_v<Element, half>) pair = pack<half>(unpack<Element>(pair).x, unpack<Element>(pair).y);
-    }
-    ptx::store_fragment(address(tile), rows[tile]);
-  }
-  return lane % 2 ? factor[1] : factor[0];
+template <typename Element>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<Element>>(a), bit_cast<Pair<Element>>(b)));
+}
+
+template <typename Element>
+__device__ __forceinline__ uint32_t shrunk_to_half(uint32_t pair, uint32_t shrink) {
+  pair = multiply_pairs<Element>(pair, shrink);
+  if constexpr (std::is_same_v<Element, half>) return pair;
+  else return pack<half>(unpack<Element>(pair).x, unpack<Element>(pair).y);
+}
+
+// Of a 16 x 16 tile's diagonal, from floats 0 and 1, and 6 and 7 of each lane. Lane l gets row l % 16.
+__device__ __forceinline__ float gather_diagonal(float2 upper, float2 lower, uint32_t lane) {
+  // Row r of each half lies in lane 4 r + r / 2.
+  const uint32_t row = lane % 8, holder = 4 * row + row / 2;
+  const float top = __shfl_sync(kAllLanes, lane & 4 ? upper.y : upper.x, holder);
+  const float bottom = __shfl_sync(kAllLanes, lane & 4 ? lower.y : lower.x, holder);
+  return lane & 8 ? bottom : top;
 }
 
 }  // namespace pla::prefill

@@ -3,26 +3,25 @@
 
 #include "prefill/advance.cuh"
 #include "prefill/record.cuh"
-#include "prefill/schedule.cuh"
 
 namespace pla::prefill {
 
-// The lanes search 32 entries at a time.
-__device__ __forceinline__ void store_checkpoints(const State& state, const PrefillArguments& call, const Chunk& chunk,
-                                                  int first_channel) {
-  if (chunk.length < kChunk || chunk.flags & Chunk::kPadding) return;
+// After `chunks` chunks of the job's sequence. The lanes search 32 entries at a time.
+__device__ __forceinline__ void store_checkpoints(const State& state, const PrefillArguments& call, const Job& job,
+                                                  int chunks, int first_channel) {
+  if (chunks > job.checkpoint_chunks) return;
   const View<2>& positions = call.checkpoint_positions;
   for (int first = 0; first < call.checkpoint_entries; first += 32) {
     const int entry = first + lane_index();
     bool due = entry < call.checkpoint_entries;
     if (due) {
       const int2 position =
-          fetch_index(positions, chunk.sequence * positions.stride[0] + entry * positions.stride[1], 0);
-      due = decode_index(position, positions.dtype) == chunk.position;
+          fetch_index(positions, job.sequence * positions.stride[0] + entry * positions.stride[1], 0);
+      due = decode_index(position, positions.dtype) == chunks * kChunk;
     }
     for (uint32_t lanes = __ballot_sync(kAllLanes, due); lanes; lanes &= lanes - 1) {
-      const int row = decode_row(fetch_row(call.checkpoint, chunk.sequence, first + __ffs(lanes) - 1), call.checkpoint);
-      if (row != kNoRow) store_state(state, call.checkpoint.pool, row, chunk.head, first_channel);
+      const int row = decode_row(fetch_row(call.checkpoint, job.sequence, first + __ffs(lanes) - 1), call.checkpoint);
+      if (row != kNoRow) store_state(state, call.checkpoint.pool, row, job.head, first_channel);
     }
   }
 }
@@ -39,42 +38,106 @@ __device__ __forceinline__ void clear_unowned_rows(const PrefillArguments& call,
   }
 }
 
+// A warp's rows of the state.
+struct WarpRows {
+  int index;  // among the kStateWarps of a head
+
+  __device__ __forceinline__ int first_channel() const { return index * kTile; }
+  __device__ __forceinline__ float& sum(Sketch& sketch) const { return sketch.sums[32 * index + lane_index()]; }
+};
+
+__device__ __forceinline__ void begin_job(State& state, const Params& params, const Job& job, WarpRows rows) {
+  const auto [kind, index] = job.source;
+  if (kind == Endpoint::kHandOver) ptx::wait_for_flag(params.workspace().handed_over[index][rows.index]);
+  if (kind == Endpoint::kNone || kind == Endpoint::kIdentity) {
+    clear_state(state, kind == Endpoint::kIdentity, rows.first_channel());
+  } else {
+    const View<4>& pool = kind == Endpoint::kPool ? params.call.initial.pool : params.saved_states;
+    load_state(state, pool, index, job.head, rows.first_channel());
+  }
+  choose_scale(state);
+}
+
+__device__ __forceinline__ void end_job(const State& state, const Params& params, const Job& job, WarpRows rows) {
+  const auto [kind, index] = job.target;
+  if (kind == Endpoint::kSketch) {
+    rows.sum(params.workspace().reached[index]) = sketch_state(state);
+  } else if (kind != Endpoint::kNone) {
+    const View<4>& pool = kind == Endpoint::kPool ? params.call.final.pool : params.saved_states;
+    store_state(state, pool, index, job.head, rows.first_channel());
+    if (kind == Endpoint::kHandOver) ptx::raise_flag(params.workspace().handed_over[index][rows.index]);
+  }
+}
+
+template <typename Config, bool kOutputs>
+__device__ __forceinline__ void scan_chunk(State& state, const Params& params, Shared<Config>& shared,
+                                           Turn<Config>& turn, int group, int warp) {
+  const uint32_t stage = turn.stage();
+  if constexpr (Config::kMakesRecords) {
+    auto& ring = shared.ring;
+    shared.loaded[stage].wait(turn.phase());
+    make_record<typename Config::Element, kOutputs>({ring.readout(turn), ring.update(turn), ring.coefficients(turn)},
+                                                    params, ring.space, group * kGroupWarps + warp,
+                                                    [&] { shared.coupled[stage].arrive_as_warp(); });
+    shared.inverted[stage].arrive_as_warp();
+  }
+  advance<Config, kOutputs>(state, shared, turn, group, warp);
+  shared.scanned[stage].arrive_as_warp();
+  ++turn.count;
+}
+
+// An empty job still takes a turn, which the other roles spend on whatever the stage held.
+template <typename Config>
+__device__ __forceinline__ void pass_turn(Shared<Config>& shared, Turn<Config>& turn) {
+  const uint32_t stage = turn.stage();
+  if constexpr (Config::kMakesRecords) {
+    shared.coupled[stage].arrive_as_warp();
+    shared.inverted[stage].arrive_as_warp();
+  } else {
+    shared.prepared[stage].wait(turn.phase());
+  }
+  if constexpr (Config::kRule != kLightning) shared.inverted[stage].wait(turn.phase());
+  shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
+  shared.scanned[stage].arrive_as_warp();
+  ++turn.count;
+}
+
 template <typename Config>
 __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& shared, int group, int warp) {
   const PrefillArguments& call = params.call;
-  clear_unowned_rows(call, group * kGroupWarps + warp, Config::kScanGroups * kGroupWarps);
-  const auto first_channel = [&](const Chunk& chunk) { return (chunk.first_panel + group) * kPanel + warp * kTile; };
+  if (params.pass == 0) clear_unowned_rows(call, group * kGroupWarps + warp, Config::kScanGroups * kGroupWarps);
 
-  State state;
-  for (Turn<Config> turn = {0};; ++turn.count) {
-    const uint32_t stage = turn.stage();
-    shared.loaded[stage].wait(turn.phase());
-    const Chunk& next = shared.chunk[stage];
-    if constexpr (Config::kMakesRecords) {
-      auto& ring = shared.ring;
-      const RecordParts record = {ring.readout(turn), ring.update(turn), ring.triangles(turn), ring.coefficients(turn)};
-      if (next.length)
-        make_record<typename Config::Element>(record, params, ring.gates, ring.pivots, group * kGroupWarps + warp);
-      shared.prepared[stage].arrive_as_warp();
-    }
-    if (next.flags & Chunk::kEnd) return;
-    if (next.flags & Chunk::kFirst)
-      load_state(state, call.initial.pool, next.initial_row, next.head, first_channel(next));
+  Turn<Config> turn = {0};
+  for (uint32_t count = 0;; ++count) {
+    shared.loaded[turn.stage()].wait(turn.phase());
+    const Job& job = shared.job(count);
+    const int chunks = uniform(job.chunks);
+    if (chunks < 0) break;
+    const auto rows = [&] { return WarpRows{(job.first_panel + group) * kGroupWarps + warp}; };
+    const uint32_t end = turn.count + chunks;
 
-    if (next.length) {
-      advance(state, shared, turn, group, warp);
+    State state;
+    begin_job(state, params, job, rows());
+    if (chunks == 0) {
+      pass_turn(shared, turn);
     } else {
-      (Config::kRule == kLightning ? shared.prepared : shared.inverted)[stage].wait(turn.phase());
-      shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
+      if constexpr (Config::kPlanned) {
+        for (int left = uniform(job.silent_chunks); left > 0; --left)
+          scan_chunk<Config, false>(state, params, shared, turn, group, warp);
+        if (job.warms_up) rows().sum(params.workspace().warmed_up[blockIdx.x]) = sketch_state(state);
+      }
+      while (turn.count != end) {
+        scan_chunk<Config, true>(state, params, shared, turn, group, warp);
+        if (call.checkpoint_entries | call.batch_invariant) [[unlikely]] {
+          if (call.checkpoint_entries)
+            store_checkpoints(state, call, job, job.first_chunk + job.chunks + turn.count - end, rows().first_channel());
+          if (call.batch_invariant && turn.count != end) choose_scale(state);  // as a call that began here would
+        }
+      }
     }
-
-    const Chunk chunk = next;
-    shared.scanned[stage].arrive_as_warp();
-    if (call.checkpoint_entries) store_checkpoints(state, call, chunk, first_channel(chunk));
-    if (chunk.flags & Chunk::kLast && chunk.final_row != kNoRow) {
-      store_state(state, call.final.pool, chunk.final_row, chunk.head, first_channel(chunk));
-    }
+    end_job(state, params, job, rows());
   }
+  if constexpr (Config::kMakesRecords) shared.coupled[turn.stage()].arrive_as_warp();
 }
 
 }  // namespace pla::prefill

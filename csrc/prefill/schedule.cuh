@@ -1,109 +1,121 @@
-// The chunks of one block, in order. An item is a sequence's head, or half of one.
-//
-// Items are dealt out to the blocks forwards and backwards in turn. With up to 32 sequences, the longest come first.
+// The chunks of one block, in order, as its load role walks them.
 #pragma once
 
-#include "common/scalars.cuh"
 #include "prefill/pipeline.cuh"
 
 namespace pla::prefill {
 
-// Offsets are clamped to the batch, so that bad ones cannot reach other memory.
-__device__ __forceinline__ int2 fetch_offset(const PrefillArguments& call, int index) {
-  return fetch_index(call.cu_seqlens, offset_of(call.cu_seqlens, index), index == 0 ? 0 : call.tokens);
-}
-
-__device__ __forceinline__ int decode_offset(int2 words, const PrefillArguments& call) {
-  return min(max(decode_index(words, call.cu_seqlens.dtype), 0), call.tokens);
-}
-
-// Sequence n has the records from `its first token / 64 + n` on, which leaves room for all without a running sum.
-__device__ __forceinline__ int record_index(int sequence, int token) { return token / kChunk + sequence; }
-
-__device__ __forceinline__ Record* find_record(const PrefillArguments& call, int sequence, int token, int head) {
-  return static_cast<Record*>(call.records) + (int64_t{record_index(sequence, token)} * call.value_heads + head);
-}
-
 template <typename Config>
 class Schedule {
  public:
-  Chunk chunk = {.flags = Chunk::kLast};
+  Chunk chunk = {};
   int token = 0;  // the chunk's first, counted in the packed batch
   int key_head = 0;
 
-  __device__ __forceinline__ explicit Schedule(const PrefillArguments& call) {
-    const int lane = lane_index();
-    if (call.sequences > 32 || items(call) <= gridDim.x) return;
-    const int n = min(lane, call.sequences - 1);
-    const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
-    const int length = decode_offset(end, call) - decode_offset(begin, call);
-    rank_ = lane < call.sequences ? 0 : call.sequences;
-#pragma unroll 1
-    for (int other = 0; other < call.sequences; ++other) {
-      const int rival = __shfl_sync(kAllLanes, length, other);
-      rank_ += rival > length || (rival == length && other < lane);
-    }
-  }
+  __device__ __forceinline__ explicit Schedule(Shared<Config>& shared)
+      : shared_(shared), unit_(shared.orders.share.end.unit), part_(shared.orders.share.end.part) {}
 
-  // A padded sequence loads no token, so it computes zeros whatever its inputs hold.
-  __device__ __forceinline__ int tokens_to_load() const { return chunk.flags & Chunk::kPadding ? 0 : chunk.length; }
+  __device__ __forceinline__ const Job& job() const { return shared_.job(jobs_ - 1); }
 
   // Moves to the next chunk. After the last one, `chunk` is empty and has the flag kEnd.
   __device__ __forceinline__ void advance(const Params& params) {
-    const PrefillArguments& call = params.call;
-    if (chunk.flags & Chunk::kLast) {
-      bool found = false;
-      for (; !found && round_ * gridDim.x < items(call); ++round_) {
-        const uint32_t item = round_ * gridDim.x + (round_ % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        found = item < items(call) && open(call, item);
-      }
-      key_head = chunk.head / params.group;
-      if (!found) {
-        chunk.flags = Chunk::kEnd;
-        end_ = token;
-      }
-    } else {
-      token += kChunk;
-      chunk.flags &= ~Chunk::kFirst;
+    token += kChunk;
+    chunk.flags &= ~Chunk::kFirst;
+    if (token >= end_) [[unlikely]] {
+      if (!(chunk.flags & Chunk::kEnd)) next_job(params);
+      end_ = max(end_, token);
     }
     chunk.length = min(end_ - token, kChunk);
-    chunk.position += chunk.length;
-    if (token + chunk.length == end_) chunk.flags |= Chunk::kLast;
-    chunk.load_box = box_at(token, tokens_to_load(), chunk.head, chunk.first_panel);
-    chunk.store_box = box_at(token, chunk.length, chunk.head, chunk.first_panel);
+    if (token >= silent_end_) chunk.flags &= ~Chunk::kSilent;
+    // A padded sequence loads no token, so it computes zeros whatever its inputs hold.
+    chunk.box = box_at(token, chunk.flags & Chunk::kPadding ? 0 : chunk.length, chunk.box.head, chunk.box.first_panel);
+    chunk.end = token + chunk.length;
   }
 
  private:
-  uint32_t round_ = 0;
-  int rank_ = -1;  // by length, of the sequence with this lane's number, if they are sorted
-  int end_ = 0;
+  Shared<Config>& shared_;
+  uint32_t jobs_ = 0;
+  int unit_, part_;  // of the next job. kWholeJob is the unit's last part
+  int end_ = 0, silent_end_ = 0;
 
-  __device__ __forceinline__ static uint32_t items(const PrefillArguments& call) {
-    return call.sequences * call.value_heads * Config::kBlocksPerHead;
+  __device__ __forceinline__ void next_job(const Params& params) {
+    Orders& orders = shared_.orders;
+    Job job = {};
+    for (bool found = false; !found;) {
+      if (unit_ < orders.share.begin.unit && Config::kPlanned && orders.redone_unit >= 0) {
+        unit_ = orders.redone_unit;
+        part_ = 0;
+        __syncwarp();
+        orders = {share_in_turn(unit_, 1, unit_ + 1), 0, -1};
+        __syncwarp();
+      }
+      if (unit_ < orders.share.begin.unit) {
+        job.chunks = -1;
+        chunk.flags = Chunk::kEnd;
+        end_ = token;
+        break;
+      }
+      found = open(job, params, orders);
+    }
+    if (ptx::elect_one()) {
+      shared_.job(jobs_) = job;
+      if (job.chunks >= 0 && job.source.kind == Endpoint::kPool)
+        prefetch_state(params.call.initial.pool, job.source.index, job.head);
+    }
+    __syncwarp();
+    ++jobs_;
+    key_head = chunk.box.head / params.group;
   }
 
-  // False if the item has nothing to do. An empty sequence whose state must be moved or cleared is one empty chunk.
-  __device__ __forceinline__ bool open(const PrefillArguments& call, uint32_t item) {
-    const uint32_t head_item = item / Config::kBlocksPerHead, value_heads = call.value_heads;
-    const int place = head_item / value_heads;
-    const int n = rank_ < 0 ? place : __ffs(__ballot_sync(kAllLanes, rank_ == place)) - 1;
-    const int2 begin = fetch_offset(call, n), end = fetch_offset(call, n + 1);
+  // Steps back over one job. False if it has nothing to do here.
+  __device__ __forceinline__ bool open(Job& job, const Params& params, const Orders& orders) {
+    const PrefillArguments& call = params.call;
+    const Share& share = orders.share;
+    const int unit = unit_, member = Config::kPlanned ? blockIdx.x % call.team : 0;
+    const bool is_split = Config::kPlanned && unit < 0;
+    const uint32_t head_unit = static_cast<uint32_t>(unit) / Config::kBlocksPerHead;
+    Split split = {static_cast<int>(head_unit / params.teams), static_cast<int>(head_unit % params.teams)};
+    if (is_split) split = read_plan(params.workspace().splits[unit + share.splits]);
+    const int n = split.sequence, part = min(part_, split.jobs_on_line() - 1);
+    const bool at_begin = unit == share.begin.unit && part == share.begin.part;
+    const int begin = at_begin ? share.begin.chunk : 0;
+    const int end = unit == share.end.unit && part == share.end.part ? share.end.chunk : kWholeJob;
+    part_ = part > 0 && !at_begin ? part - 1 : kWholeJob;
+    if (part_ == kWholeJob) unit_ -= share.step;
+    if (begin == kWholeJob || end == 0) return false;
+
+    const int2 first = fetch_offset(call, n), last = fetch_offset(call, n + 1);
     const int2 initial = fetch_row(call.initial, n), final = fetch_row(call.final, n);
     const auto* has_initial_state = static_cast<const uint8_t*>(call.has_initial_state.data);
     const bool continues = !has_initial_state || __ldca(has_initial_state + offset_of(call.has_initial_state, n));
 
-    const int row = decode_row(initial, call.initial);
+    const int row = decode_row(initial, call.initial), final_row = decode_row(final, call.final);
     const bool padding = row == kNoRow;
-    token = decode_offset(begin, call);
-    end_ = max(decode_offset(end, call), token);
-    chunk.position = 0;
-    chunk.sequence = n;
-    chunk.head = head_item % value_heads;
-    chunk.initial_row = continues && call.initial.pool.data ? row : kNoRow;
-    chunk.final_row = padding ? kNoRow : decode_row(final, call.final);
-    chunk.first_panel = item % Config::kBlocksPerHead;
-    chunk.flags = Chunk::kFirst | (padding ? Chunk::kPadding : 0);
-    return end_ > token || chunk.final_row != kNoRow;
+    const int start = decode_offset(first, call), length = max(decode_offset(last, call) - start, 0);
+    job = {.chunks = divide_up(length, kChunk),
+           .checkpoint_chunks = padding ? 0 : length / kChunk,
+           .source = {continues && call.initial.pool.data && !padding ? Endpoint::kPool : Endpoint::kNone, row},
+           .target = {padding || final_row == kNoRow ? Endpoint::kNone : Endpoint::kPool, final_row},
+           .sequence = n,
+           .head = split.team * call.team + member,
+           .first_panel = unit & Config::kBlocksPerHead - 1};
+    bool has_values = true;
+    if constexpr (Config::kPlanned) {
+      if (!is_split && job.chunks > share.most_chunks) {
+        unit_ = n * params.teams - 1;
+        return false;
+      }
+      has_values = narrow_to_part(job, params, split, unit + share.splits, part, member, orders.warm_up_chunks);
+      narrow_to_chunks(job, params, begin, end);
+    }
+
+    token = start + job.first_chunk * kChunk;
+    end_ = min(token + job.chunks * kChunk, start + length);
+    silent_end_ = token + job.silent_chunks * kChunk;
+    chunk.box = {.first_panel = job.first_panel, .head = job.head};
+    chunk.flags = Chunk::kFirst | Chunk::kSilent | (padding ? Chunk::kPadding : 0) | (has_values ? 0 : Chunk::kNoValues);
+    // An empty sequence whose state must be moved or cleared is one empty chunk.
+    return job.chunks || job.target.kind != Endpoint::kNone;
   }
 };
 

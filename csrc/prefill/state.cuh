@@ -1,8 +1,8 @@
 // A warp's 16 rows of the state: in registers, in the pool, and the scale between the two.
 #pragma once
 
-#include "common/pool.cuh"
-#include "prefill/pipeline.cuh"
+#include "prefill/workspace.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace pla::prefill {
 
@@ -37,6 +37,13 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kCount]
 #pragma unroll
   for (int i = 0; i < kCount; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(values[i]));
   return fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+}
+
+template <int kCount>
+__device__ __forceinline__ void scale_all(float (&values)[kCount], float factor) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] *= factor;
+  ptx::pin(values);
 }
 
 constexpr float kLeastHalf = 0x1p-24f;
@@ -104,23 +111,38 @@ __device__ __forceinline__ void store_as(const State& state, const View<4>& pool
   }
 }
 
-// Starts from zero for kNoRow.
+// Leaves the state unscaled.
 __device__ __forceinline__ void load_state(State& state, const View<4>& pool, int row, int head, int first_channel) {
-  if (row == kNoRow) {
-#pragma unroll
-    for (float& value : state.values) value = 0.0f;
-  } else if (pool.dtype == kFloat32) {
-    load_as<float>(state, pool, row, head, first_channel);
-  } else if (pool.dtype == kBFloat16) {
-    load_as<nv_bfloat16>(state, pool, row, head, first_channel);
-  } else {
-    load_as<half>(state, pool, row, head, first_channel);
-  }
-
+  if (pool.dtype == kFloat32) load_as<float>(state, pool, row, head, first_channel);
+  else if (pool.dtype == kBFloat16) load_as<nv_bfloat16>(state, pool, row, head, first_channel);
+  else load_as<half>(state, pool, row, head, first_channel);
   state.exponent = 0;
-  const float factor = state.follow(warp_max(largest_magnitude(state.values)));
+}
+
+// Zero, or with `identity` rows of that.
+__device__ __forceinline__ void clear_state(State& state, bool identity, int first_channel) {
+  const int offset = identity ? first_channel + tile_row(0) - tile_column(0) : kHeadDim * 2;
 #pragma unroll
-  for (float& value : state.values) value *= factor;
+  for (int i = 0; i < 8 * kHeadTiles; ++i) state.values[i] = tile_column(i, 0) - tile_row(i, 0) == offset;
+  state.exponent = 0;
+}
+
+// Chooses the scale by the state alone, and not by its past.
+__device__ __forceinline__ void choose_scale(State& state) {
+  scale_all(state.values, power_of_two(-state.exponent));
+  state.exponent = 0;
+  scale_all(state.values, state.follow(warp_max(largest_magnitude(state.values))));
+}
+
+// The weights are scattered over [1, 2), with either sign.
+__device__ __forceinline__ float sketch_state(const State& state) {
+  float sums[4] = {};
+#pragma unroll
+  for (uint32_t i = 0; i < 8 * kHeadTiles; ++i) {
+    const uint32_t bits = (i + 1) * (i + 1) * 0x9e3779b9u;
+    sums[i % 4] += state.values[i] * __uint_as_float((bits & 0x807fffff) | 0x3f800000);
+  }
+  return (sums[0] + sums[1] + (sums[2] + sums[3])) * power_of_two(-state.exponent);
 }
 
 __device__ __forceinline__ void store_state(const State& state, const View<4>& pool, int row, int head,

@@ -1,7 +1,7 @@
 // Gates with one decay for each token, as the load role reads, activates and sums them.
 #pragma once
 
-#include "prefill/pipeline.cuh"
+#include "prefill/params.cuh"
 
 namespace pla::prefill {
 

@@ -5,15 +5,15 @@
 
 namespace pla::prefill {
 
-// K and Q for the same tokens as a box of values.
+// K, and with `queries` Q, for the same tokens as a box of values.
 __device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Params& params, Box value_box, int key_head,
-                                              ptx::Barrier& loaded) {
-  loaded.expect_bytes(sizeof(tiles));
+                                              bool queries, ptx::Barrier& loaded) {
+  loaded.expect_bytes(queries ? sizeof(tiles) : sizeof(tiles) / 2);
   const Box box = {value_box.row, 0, key_head, value_box.end};
 #pragma unroll
   for (int panel = 0; panel < kHeadPanels; ++panel) {
     ptx::tma_load(&tiles.panel[panel].k, params.k_map, box.panel(panel), loaded);
-    ptx::tma_load(&tiles.panel[panel].q, params.q_map, box.panel(panel), loaded);
+    if (queries) ptx::tma_load(&tiles.panel[panel].q, params.q_map, box.panel(panel), loaded);
   }
 }
 
@@ -28,7 +28,7 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
   const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
   if (chunk.length && ptx::elect_one()) {
-    const Box box = chunk.load_box;
+    const Box box = chunk.values_box();
     ptx::tma_wait_store_reads();
     loaded.expect_bytes(sizeof(shared.values[0]));
 #pragma unroll
@@ -44,6 +44,7 @@ template <typename Config>
 __device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn, Box box) {
   static_assert(Config::kStages % kValueStages == 0);
   if (box.length() && ptx::elect_one()) {
+    ptx::fence_async_proxy();  // for the scan's stores, where it would hold up the serial chain
 #pragma unroll
     for (int panel = 0; panel < Config::kScanGroups; ++panel) {
       ptx::tma_store(params.out_map, box.panel(panel), &shared.values[turn.value_stage()][panel]);
@@ -53,17 +54,21 @@ __device__ __forceinline__ void store_output(const Params& params, Shared<Config
   __syncwarp();
 }
 
-// Called by a whole warp, which then arrives on `loaded`.
-__device__ __forceinline__ void request_record_inputs(KeysAndQueries& tiles, ChannelGates& gates, const Params& params,
-                                                      Box box, ptx::Barrier& loaded) {
+__device__ __forceinline__ int gate_panels(const Params& params) {
+  return kHeadDim * float_bytes(params.call.g.dtype) / kRowBytes;
+}
+
+// KDA's. Called by a whole warp, which then arrives on `loaded`.
+__device__ __forceinline__ void request_gates(RecordSpace& space, const Params& params, Box box, ptx::Barrier& loaded) {
   const PrefillArguments& call = params.call;
   const int lane = lane_index(), tokens = box.length(), first_token = box.end - tokens, head = box.head;
+  GateTerms& gates = space.terms;
   if (ptx::elect_one()) {
-    request_tiles(tiles, params, box, head / params.group, loaded);
-    const int panels = kHeadDim * float_bytes(call.g.dtype) / kRowBytes;
+    const int panels = gate_panels(params);
     loaded.expect_bytes(panels * sizeof(Panel));
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) ptx::tma_load(&gates.g[panel], params.g_map, box.panel(panel), loaded);
+    for (int panel = 0; panel < panels; ++panel)
+      ptx::tma_load(&space.tiles.g[panel], params.g_map, box.panel(panel), loaded);
     gates.tokens = tokens;
   }
 

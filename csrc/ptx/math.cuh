@@ -31,6 +31,13 @@ __device__ __forceinline__ unsigned opaque(unsigned x) {
   return x;
 }
 
+__device__ __forceinline__ unsigned opaque(int x) { return opaque(static_cast<unsigned>(x)); }
+
+__device__ __forceinline__ float opaque(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
 __device__ __forceinline__ char* opaque(char* x) {
   asm volatile("" : "+l"(x));
   return x;

@@ -54,6 +54,17 @@ struct Barrier {
   }
 };
 
+// A flag in global memory, which orders the writes of the warp that raises it before the reads of one that waits.
+__device__ __forceinline__ void raise_flag(int& flag) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(&flag) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_flag(const int& flag) {
+  for (uint32_t raised = 0; !raised;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(&flag) : "memory");
+}
+
 // Barrier 0 belongs to __syncthreads.
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -1,6 +1,7 @@
 """Hands a prefill call to `csrc/prefill/`."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -15,18 +16,24 @@ from pla.kernels.dtypes import float64_refusal, without_float64_gates
 
 CHUNK = 64
 RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head; the build checks it
+WORKSPACE_BYTES = 34 << 20  # a planned call's scratch, likewise
 
 _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
 # Heads for each multiprocessor. Half a head takes less time for a chunk, but needs it prepared all the same, so this
 # pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer.
 _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
+# A plan takes a few microseconds, which a call with fewer tokens could not win back.
+_PLANNED_FROM = {"gdn": 1024, "kda": 512, "lightning": 1024}
+_MOST_PLANNED_SEQUENCES = 8192
+_TEAMS = (4, 3, 2, 1)
+_SIZES = (f"PLA_RECORD_BYTES={RECORD_BYTES}", f"PLA_WORKSPACE_BYTES={WORKSPACE_BYTES}")
 
 LAUNCHERS = {
     (rule, dtype): Launcher(
         Library(
             f"prefill-{rule}-{name}",
             "prefill/kernel.cu",
-            (f"PLA_RULE={constant}", f"PLA_ELEMENT={element}", f"PLA_RECORD_BYTES={RECORD_BYTES}"),
+            (f"PLA_RULE={constant}", f"PLA_ELEMENT={element}", *_SIZES),
         )
     )
     for rule, constant in _RULES.items()
@@ -44,11 +51,11 @@ OPERANDS = abi.layout(
     gate=abi.GATE,
 )
 _PLAN = abi.layout(
-    records="Q",
-    **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries", "normalize_qk"), "q"),
+    **dict.fromkeys(("records", "workspace"), "Q"),
+    **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries"), "q"),
+    **dict.fromkeys(("normalize_qk", "batch_invariant"), "q"),
     scale="d",
-    multiprocessors="q",
-    half_heads="q",
+    **dict.fromkeys(("multiprocessors", "half_heads", "team"), "q"),
 )
 ARGUMENTS = OPERANDS | _PLAN
 _pack_operands, _pack_plan = abi.packer(OPERANDS).pack, abi.packer(_PLAN).pack
@@ -114,19 +121,33 @@ def launch(call: PrefillCall, operands: bytes) -> None:
     value_heads = call.v.shape[1]
     multiprocessors = describe(device).multiprocessors
     half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
-    records = None
-    if call.rule == "kda" and half_heads:
+    planned = tokens >= _PLANNED_FROM[call.rule] and 0 < call.sequences <= _MOST_PLANNED_SEQUENCES
+    records, workspace, team = None, None, 1
+    if planned and not (call.batch_invariant and half_heads):
+        half_heads = False
+        workspace = q.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
+        team = _team(value_heads // heads, multiprocessors)
+    elif call.rule == "kda" and half_heads:
         records = q.new_empty((tokens // CHUNK + call.sequences) * value_heads * RECORD_BYTES, dtype=torch.uint8)
     plan = _pack_plan(
         0 if records is None else records.data_ptr(),
+        0 if workspace is None else workspace.data_ptr(),
         tokens,
         call.sequences,
         heads,
         value_heads,
         0 if positions is None else positions.shape[1],
         call.normalize_qk,
+        call.batch_invariant,
         call.scale,
         multiprocessors,
         half_heads,
+        team,
     )
     LAUNCHERS[call.rule, q.dtype](operands + plan, device.index)
+
+
+@cache
+def _team(group: int, multiprocessors: int) -> int:
+    """The value heads of a key head that a plan keeps in step. They must leave no multiprocessor over."""
+    return next(team for team in _TEAMS if group % team == multiprocessors % team == 0)

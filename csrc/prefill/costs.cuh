@@ -1,0 +1,65 @@
+// The planner's model of time, and how it cuts a long unit to fit a span of it.
+#pragma once
+
+#include "prefill/params.cuh"
+
+namespace pla::prefill {
+
+// In eighths of a chunk's time.
+constexpr int kChunkCost = 8;
+constexpr int kSilentCost = 6;   // a chunk that only advances the state
+constexpr int kJobCost = 8;      // a state in and out
+constexpr int kEmptyCost = 3;    // a sequence with no tokens
+constexpr int kWarmUpCost = 8;   // once: finding the warm-ups and checking them
+constexpr int kMapsCost = 32;    // once: the join and the second pass
+constexpr int kJoinCost = 2;     // for each map
+constexpr int kLeastSplit = 6;   // chunks
+constexpr int kNever = INT32_MAX / 4;
+
+__device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
+__device__ __forceinline__ int map_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
+
+struct LongUnit {
+  int chunks;
+  int warm_up;        // chunks, as far as samples of the gates tell
+  int most_segments;  // if it goes by maps, and else 0
+};
+
+struct Cut {
+  int first_chunks, segment_chunks = 0, segments = 0;
+  int line_cost;  // of its jobs on the line
+  int tail = 0;   // the time that it adds after the first pass
+};
+
+// No job of the first pass may take longer than `span`.
+__device__ __forceinline__ Cut cut_to_fit(const LongUnit& unit, int span) {
+  const int fitting = (span - kJobCost) / kChunkCost, rest = unit.chunks - fitting;
+  if (rest <= 0) return {.first_chunks = unit.chunks, .line_cost = job_cost(unit.chunks)};
+
+  Cut cut = {.first_chunks = fitting, .line_cost = 0, .tail = kNever};
+  if (fitting <= 0) return cut;
+  if (unit.most_segments) {
+    cut.segment_chunks = divide_up(rest, unit.most_segments);
+    cut.segments = divide_up(rest, cut.segment_chunks);
+    cut.line_cost = 2 * (cut.segments - 1) * map_cost(cut.segment_chunks);
+    if (cut.segments == 1 || map_cost(cut.segment_chunks) <= span)
+      cut.tail = kMapsCost + kJoinCost * cut.segments + job_cost(cut.segment_chunks);
+  } else {
+    cut.segment_chunks = (span - map_cost(unit.warm_up)) / kChunkCost;
+    if (cut.segment_chunks <= 0) return cut;
+    cut.segments = divide_up(rest, cut.segment_chunks);
+    cut.first_chunks = unit.chunks - cut.segments * cut.segment_chunks;
+    cut.tail = kWarmUpCost;
+  }
+  cut.line_cost += job_cost(cut.first_chunks);
+  return cut;
+}
+
+// Where `offset` of a job's time falls. A hand-over takes about a chunk's time, so none is made for one chunk.
+__device__ __forceinline__ int chunk_at(int offset, int cost, int chunk_cost) {
+  const int margin = kJobCost / 2 + chunk_cost;
+  if (min(offset, cost - offset) <= margin) return 2 * offset < cost ? 0 : kWholeJob;
+  return (offset - kJobCost / 2 + chunk_cost / 2) / chunk_cost;
+}
+
+}  // namespace pla::prefill

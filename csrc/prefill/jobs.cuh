@@ -1,0 +1,88 @@
+// A job: some chunks of one value head, or of half of one, with the state that they start from and where it goes.
+#pragma once
+
+#include "prefill/params.cuh"
+
+namespace pla::prefill {
+
+struct Endpoint {
+  enum Kind {
+    kNone,      // zero, or nowhere
+    kIdentity,  // a source only
+    kPool,      // a row of the call's initial or final pool
+    kSaved,     // a row of the workspace's states
+    kHandOver,  // the same, with the flag of the block that saves it
+    kSketch,    // a target only: the block whose segment comes next
+  } kind;
+  int index;
+};
+
+struct alignas(16) Job {
+  int chunks;         // negative after the block's last job
+  int silent_chunks;  // the first ones, which have no output
+  int first_chunk;    // in its sequence
+  int checkpoint_chunks;  // of the sequence, at whose ends a checkpoint may lie
+  Endpoint source, target;
+  int sequence, head;
+  int first_panel;  // of the block's value channels
+  int warms_up;     // its state is sketched after the silent chunks
+};
+
+// What a block has to do. One thread writes it, before the roles start.
+struct Orders {
+  Share share;
+  int warm_up_chunks;
+  int redone_unit;  // after the share, if it is not negative
+};
+
+__device__ __forceinline__ Endpoint saved(const Params& params, Saved kind, int slot, int member) {
+  return {Endpoint::kSaved, kind * kMostBlocks + slot * params.call.team + member};
+}
+
+// Narrows the job of a whole sequence to a part of split `index`. Returns whether it reads the values.
+__device__ __forceinline__ bool narrow_to_part(Job& job, const Params& params, const Split& split, int index, int part,
+                                               int member, int warm_up_chunks) {
+  if (!split.segments) return true;
+  const int segment = part < 0 ? ~part : part == 0 ? -1 : (part - 1) / 2, slot = split.first_slot + segment;
+  const bool is_last = segment == split.segments - 1;
+  const Endpoint own = saved(params, kOfSplit, index, member), none = {Endpoint::kNone};
+  const int end = min(split.first_chunks + (segment + 1) * split.segment_chunks, job.chunks);
+  if (segment >= 0) job.first_chunk = split.first_chunks + segment * split.segment_chunks;
+
+  if (!split.by_maps) {
+    job.target = is_last ? own : Endpoint{Endpoint::kSketch, (slot + 1) * params.call.team + member};
+    if (segment >= 0) {
+      job.warms_up = true;
+      job.silent_chunks = warm_up_chunks;
+      job.first_chunk -= warm_up_chunks;
+      if (job.first_chunk) job.source = none;
+    }
+  } else if (part == 0) {
+    job.target = own;
+  } else if (part < 0) {
+    job.source = segment ? saved(params, kMapOffset, slot - 1, member) : own;
+    if (!is_last) job.target = none;
+  } else {
+    job.silent_chunks = end - job.first_chunk;
+    job.source = {part % 2 ? Endpoint::kNone : Endpoint::kIdentity};
+    job.target = saved(params, part % 2 ? kMapOffset : kMapMatrix, slot, member);
+  }
+  job.chunks = end - job.first_chunk;
+  return job.source.kind != Endpoint::kIdentity;
+}
+
+// Narrows a job to the chunks [begin, end) of it. The blocks of the neighbouring slots run the others.
+__device__ __forceinline__ void narrow_to_chunks(Job& job, const Params& params, int begin, int end) {
+  if (end != kWholeJob) {
+    job.chunks = end;
+    job.target = {Endpoint::kHandOver, static_cast<int>(blockIdx.x)};
+  }
+  if (begin) {
+    job.chunks -= begin;
+    job.first_chunk += begin;
+    job.source = {Endpoint::kHandOver, static_cast<int>(blockIdx.x) - params.call.team};
+  }
+  job.silent_chunks = min(job.silent_chunks, job.chunks);
+}
+
+}  // namespace pla::prefill

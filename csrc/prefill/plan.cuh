@@ -1,0 +1,316 @@
+// The first kernel of a planned call, one block: gives each slot of the scan an equal span of time.
+//
+// Jobs lie end to end on a line, and each slot takes a span of it. A slot runs its jobs backwards. So where a job
+// crosses into the next slot, its first chunks run first, and their state is ready when that slot reaches the others.
+//
+// A unit longer than the span is split. Its first chunks go on the line, and the others into segments that run at once:
+//
+//   by warm-up   A segment starts from zero, as many chunks early as it takes to forget. The join checks the result.
+//   by maps      A segment takes S to S M + N. Two jobs on the line find N from zero, and M from the identity with
+//                v = 0. The join chains the maps, and a second pass runs the segments from their true states.
+//
+// Each lane tries a span, and the one that finishes soonest wins.
+#pragma once
+
+#include "prefill/survey.cuh"
+#include "ptx/launch.cuh"
+
+namespace pla::prefill {
+
+// What splits add up to, or those before one.
+struct Totals {
+  int line_cost, warm_up_slots, map_slots, tail;
+};
+
+struct PlanShared {
+  int line[kMostPlannedSequences + 1];  // a sequence's tokens, and then where its first unit starts, over the teams
+  LongSequence sequences[kMostBlocks];
+  LongUnit units[kMostBlocks];
+  Cut cuts[kMostBlocks];
+  Totals before[kMostBlocks + 1];
+  int warp_sums[kPlanWarps][3];
+
+  // These start from zero.
+  struct {
+    Rates rates[kMostBlocks];
+    Totals tries[2][32];
+    int cost, most_chunks, most_short_chunks, units_by_maps, chunks_by_maps;
+  } sums;
+};
+
+// Replaces each of a thread's numbers by the sum of those of the threads before it.
+template <int kCount>
+__device__ __forceinline__ void sum_earlier(int (&numbers)[kCount], int (&totals)[kCount], PlanShared& shared) {
+  const int lane = lane_index(), warp = warp_index();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    int sum = numbers[i];
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane >= distance) sum += earlier;
+    }
+    if (lane == 31) shared.warp_sums[warp][i] = sum;
+    numbers[i] = sum - numbers[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int sum = shared.warp_sums[lane][i];
+    numbers[i] += __reduce_add_sync(kAllLanes, lane < warp ? sum : 0);
+    totals[i] = __reduce_add_sync(kAllLanes, sum);
+  }
+}
+
+// The last of `count` indices whose start is at most x.
+__device__ __forceinline__ int find_last(int count, int x, auto start) {
+  int index = 0;
+#pragma unroll 1
+  for (int step = 1 << 31 - __clz(count); step; step /= 2) {
+    if (index + step < count && start(index + step) <= x) index += step;
+  }
+  return index;
+}
+
+template <Rule kRule>
+class Planner {
+ public:
+  __device__ __forceinline__ Planner(const Params& params, PlanShared& shared)
+      : params_(params), call_(params.call), shared_(shared), teams_(params.teams), slots_(params.slots) {}
+
+  __device__ __forceinline__ void run() {
+    if (!measure_sequences()) return deal_in_turn();
+    line_up_short_units();
+    if (splits_) {
+      classify_long_units();
+      choose_span();
+      cut_long_units();
+    }
+    if (threadIdx.x < slots_) write_first_pass(threadIdx.x);
+    else if (const uint32_t slot = kPlanThreads - 1 - threadIdx.x; slot < slots_) write_second_pass(slot);
+  }
+
+ private:
+  const Params& params_;
+  const PrefillArguments& call_;
+  PlanShared& shared_;
+  const int teams_, slots_;
+  int span_, most_chunks_ = 0, splits_ = 0, short_cost_;
+  Totals totals_ = {};
+
+  __device__ __forceinline__ static int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
+
+  // False if the offsets fall anywhere, for then the sums could overflow.
+  __device__ __forceinline__ bool measure_sequences() {
+    int cost = 0, most = 0;
+    bool falls = false;
+    for (int n = threadIdx.x; n < call_.sequences; n += kPlanThreads) {
+      const int2 begin = fetch_offset(call_, n), end = fetch_offset(call_, n + 1);
+      const int tokens = shared_.line[n] = decode_offset(end, call_) - decode_offset(begin, call_);
+      falls |= tokens < 0;
+      cost += job_cost(chunks_of(tokens));
+      most = max(most, chunks_of(tokens));
+    }
+    if (threadIdx.x < sizeof(shared_.sums) / sizeof(int)) reinterpret_cast<int*>(&shared_.sums)[threadIdx.x] = 0;
+    if (__syncthreads_or(falls)) return false;
+    if (cost) {
+      atomicAdd(&shared_.sums.cost, cost);
+      atomicMax(&shared_.sums.most_chunks, most);
+    }
+    __syncthreads();
+    return true;
+  }
+
+  __device__ __forceinline__ void deal_in_turn() {
+    if (threadIdx.x >= slots_) return;
+    params_.workspace().shares[0][threadIdx.x] = share_in_turn(threadIdx.x, slots_, call_.sequences * teams_);
+    params_.workspace().shares[1][threadIdx.x] = share_in_turn(0, 1, 0);
+  }
+
+  // A unit is long if it takes more than an even share of all the work. So there are fewer of them than slots.
+  __device__ __forceinline__ void line_up_short_units() {
+    span_ = divide_up(shared_.sums.cost * teams_, slots_);
+    most_chunks_ = call_.batch_invariant ? INT32_MAX : max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1);
+    const int each = divide_up(call_.sequences, kPlanThreads);
+    const int first = threadIdx.x * each, stop = min(first + each, call_.sequences);
+    int own[2] = {}, all[2];  // the cost of short sequences, and the number of long ones
+#pragma unroll 1
+    for (int n = first; n < stop; ++n) {
+      const int chunks = chunks_of(shared_.line[n]);
+      own[0] += chunks > most_chunks_ ? 0 : job_cost(chunks);
+      own[1] += chunks > most_chunks_;
+      if (chunks <= most_chunks_ && job_cost(chunks) > span_) atomicMax(&shared_.sums.most_short_chunks, chunks);
+    }
+    sum_earlier(own, all, shared_);
+#pragma unroll 1
+    for (int n = first; n < stop; ++n) {
+      const int tokens = shared_.line[n];
+      shared_.line[n] = own[0];
+      if (chunks_of(tokens) <= most_chunks_) own[0] += job_cost(chunks_of(tokens));
+      else shared_.sequences[own[1]++] = {n, decode_offset(fetch_offset(call_, n), call_), tokens};
+    }
+    if (threadIdx.x == 0) shared_.line[call_.sequences] = all[0];
+    short_cost_ = all[0] * teams_;
+    splits_ = all[1] * teams_;
+    span_ = max(span_, job_cost(shared_.sums.most_short_chunks));
+    __syncthreads();
+  }
+
+  // A warm-up is extra work of its own length, and maps are extra work of about the span.
+  __device__ __forceinline__ void classify_long_units() {
+    auto& sums = shared_.sums;
+    survey<kRule>(params_, shared_.sequences, splits_ * call_.team, sums.rates);
+    if (call_.checkpoint_entries) {
+      __syncthreads();
+      for (int n = warp_index(); n * teams_ < splits_; n += kPlanWarps) {
+        if (!overwrites_start(call_, shared_.sequences[n].index)) continue;
+        for (int head = lane_index(); head < call_.value_heads; head += 32) sums.rates[n * call_.value_heads + head] = {};
+      }
+    }
+    __syncthreads();
+
+    LongUnit unit = {};
+    if (threadIdx.x < splits_) {
+      Rates rates = {INT32_MAX, INT32_MAX};
+#pragma unroll 1
+      for (int member = 0; member < call_.team; ++member) {
+        const Rates own = sums.rates[threadIdx.x * call_.team + member];
+        rates = {min(rates.slowest, own.slowest), min(rates.mean, own.mean)};
+      }
+      // With few samples the slowest channel seems slower than it is, and too long a warm-up unbalances the most.
+      unit = {chunks_of(shared_.sequences[threadIdx.x / teams_].tokens),
+              Rates::chunks_to_forget(rates.mean, kRule == kKda ? 0.8f : 0.3f)};
+      unit.most_segments =
+          rates.slowest == 0 || kSilentCost * Rates::chunks_to_forget(rates.slowest, 0.0f) > span_ + 2 * kMapsCost;
+      if (unit.most_segments) {
+        atomicAdd(&sums.units_by_maps, 1);
+        atomicAdd(&sums.chunks_by_maps, unit.chunks);
+      }
+    }
+    __syncthreads();
+    if (unit.most_segments) {
+      const int share = 1 + static_cast<uint32_t>(slots_ - sums.units_by_maps) * unit.chunks / sums.chunks_by_maps;
+      // Beyond this, a further map costs the join more than it saves the passes.
+      unit.most_segments = min(share, static_cast<int>(__fsqrt_rn(kChunkCost / kJoinCost * unit.chunks)));
+    }
+    if (threadIdx.x < splits_) shared_.units[threadIdx.x] = unit;
+    __syncthreads();
+  }
+
+  // The longest span cuts nothing, and always fits. The second round looks just below the first one's best.
+  __device__ __forceinline__ void choose_span() {
+    const int lane = lane_index();
+    int low = span_, high = job_cost(shared_.sums.most_chunks);
+#pragma unroll 1
+    for (int round = 0; round < 2; ++round) {
+      const float fraction = (31 - lane) / 31.0f;
+      const int span = max(high - __float2int_rz((high - low) * (round ? fraction : fraction * (2 - fraction))), low);
+      Totals& sums = shared_.sums.tries[round][lane];
+#pragma unroll 1
+      for (int index = warp_index(); index < splits_; index += kPlanWarps) {
+        const LongUnit unit = shared_.units[index];
+        const Cut cut = cut_to_fit(unit, span);
+        atomicAdd(&sums.line_cost, cut.line_cost);
+        atomicAdd(&sums.warm_up_slots, unit.most_segments ? 0 : cut.segments);
+        atomicMax(&sums.tail, cut.tail);
+      }
+      __syncthreads();
+      const bool fits = sums.warm_up_slots + divide_up(sums.line_cost + short_cost_, span) <= slots_;
+      const int time = span + (fits ? sums.tail : kNever);
+      const int best = __ffs(__ballot_sync(kAllLanes, time == __reduce_min_sync(kAllLanes, time))) - 1;
+      high = __shfl_sync(kAllLanes, span, best);
+      low = __shfl_sync(kAllLanes, span, max(best - 1, 0));
+    }
+    span_ = high;
+  }
+
+  __device__ __forceinline__ void cut_long_units() {
+    const uint32_t index = threadIdx.x;
+    const LongUnit unit = index < splits_ ? shared_.units[index] : LongUnit{};
+    const Cut cut = index < splits_ ? cut_to_fit(unit, span_) : Cut{};
+    const bool by_maps = unit.most_segments;
+    int own[3] = {cut.line_cost, by_maps ? 0 : cut.segments, by_maps ? cut.segments : 0}, all[3];
+    sum_earlier(own, all, shared_);
+    totals_ = {all[0], all[1], all[2]};
+    if (index < splits_) {
+      shared_.cuts[index] = cut;
+      shared_.before[index] = {own[0], own[1], own[2]};
+      params_.workspace().splits[index] = {shared_.sequences[index / teams_].index, static_cast<int>(index % teams_),
+                                           cut.first_chunks, cut.segment_chunks, cut.segments, by_maps ? own[2] : own[1],
+                                           by_maps};
+    }
+    __syncthreads();
+  }
+
+  // The splits' jobs come first, and then the short units, sequence by sequence.
+  __device__ __forceinline__ Place locate(int time) const {
+    const int end = totals_.line_cost + short_cost_;
+    uint32_t offset = min(time, end - 1);
+    int cost, chunk_cost = kChunkCost;
+    Place place = {};
+    if (offset < totals_.line_cost) {
+      const int index = find_last(splits_, offset, [&](int i) { return shared_.before[i].line_cost; });
+      const Cut& cut = shared_.cuts[index];
+      place.unit = index - splits_;
+      offset -= shared_.before[index].line_cost;
+      cost = job_cost(cut.first_chunks);
+      if (offset >= cost) {
+        offset -= cost;
+        cost = map_cost(cut.segment_chunks);
+        chunk_cost = kSilentCost;
+        place.part = 1 + offset / cost;
+      }
+    } else {
+      offset -= totals_.line_cost;
+      const int n = find_last(call_.sequences, offset, [&](int i) { return shared_.line[i] * teams_; });
+      offset -= shared_.line[n] * teams_;
+      cost = shared_.line[n + 1] - shared_.line[n];
+      place.unit = n * teams_ + offset / cost;
+    }
+    place.chunk = time >= end ? kWholeJob : chunk_at(offset % cost, cost, chunk_cost);
+    return place;
+  }
+
+  __device__ __forceinline__ Share empty_share() const {
+    return {{1}, {0}, 1, most_chunks_, splits_, totals_.warm_up_slots + totals_.map_slots > 0};
+  }
+
+  __device__ __forceinline__ Share segment_share(int slot, int Totals::* slots) const {
+    const int index = find_last(splits_, slot, [&](int i) { return shared_.before[i].*slots; });
+    Share share = empty_share();
+    share.begin = share.end = {index - splits_, ~(slot - shared_.before[index].*slots), 0};
+    share.end.chunk = kWholeJob;
+    return share;
+  }
+
+  __device__ __forceinline__ void write_first_pass(int slot) {
+    Share share = empty_share();
+    const int time = (slot - totals_.warm_up_slots) * span_;
+    if (time < 0) {
+      share = segment_share(slot, &Totals::warm_up_slots);
+    } else if (time < totals_.line_cost + short_cost_) {
+      share.begin = locate(time);
+      share.end = locate(time + span_);
+    }
+    params_.workspace().shares[0][slot] = share;
+  }
+
+  __device__ __forceinline__ void write_second_pass(int slot) {
+    params_.workspace().shares[1][slot] =
+        slot < totals_.map_slots ? segment_share(slot, &Totals::map_slots) : empty_share();
+  }
+};
+
+template <Rule kRule>
+__global__ __launch_bounds__(kPlanThreads) void plan_kernel(const __grid_constant__ Params params) {
+  __shared__ PlanShared shared;
+  ptx::release_dependents();
+  Workspace& workspace = params.workspace();
+  if (const int block = kPlanThreads - 1 - threadIdx.x; block < kMostBlocks) {
+    for (int& flag : workspace.handed_over[block]) flag = 0;
+    workspace.rejected[block] = 0;
+  }
+  Planner<kRule>(params, shared).run();
+}
+
+}  // namespace pla::prefill

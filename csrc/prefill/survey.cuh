@@ -1,0 +1,78 @@
+// How fast the long units forget, from samples of their gates. Only the speed of a plan depends on it.
+#pragma once
+
+#include "prefill/costs.cuh"
+#include "prefill/head_gates.cuh"
+
+namespace pla::prefill {
+
+constexpr int kPlanWarps = 32;
+constexpr int kPlanThreads = 32 * kPlanWarps;
+
+struct LongSequence {
+  int index, begin, tokens;
+};
+
+// Bits that a head decays by in a chunk. They are integers, so that their sums have no order.
+struct Rates {
+  static constexpr float kUnit = 1 << 6;
+  int slowest, mean;  // of its channels
+
+  __device__ __forceinline__ static int chunks_to_forget(int rate, float margin) {
+    return ceilf(__fdividef(kForgottenBits * kUnit, max(rate, 1)) + margin);
+  }
+};
+
+// Adds to the rates of each head of each long sequence.
+template <Rule kRule>
+__device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads,
+                                       Rates* rates) {
+  constexpr int kSamples = 8, kChannels = HeadGates<kRule>::kChannels;
+  const PrefillArguments& call = params.call;
+  const uint32_t value_heads = call.value_heads;
+  const auto sample = [&](float (&bits)[kChannels], uint32_t index, int first, int count, int of_all) {
+    const LongSequence sequence = sequences[index / value_heads];
+    const int2 row = fetch_row(call.initial, sequence.index);
+    const uint32_t spacing = sequence.tokens / of_all;
+    const auto token = [&](int i) { return sequence.begin + (first + i) * spacing + spacing / 2; };
+    HeadGates<kRule>(params, index % value_heads).template add_bits<kSamples>(bits, token, count);
+    // What a padded sequence's inputs hold must not matter.
+    const bool padding = decode_row(row, call.initial) == kNoRow;
+    const float scale = __fdividef(kChunk * Rates::kUnit, of_all);
+    for (float& sum : bits) sum = (padding ? count * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
+  };
+
+  if constexpr (kRule == kKda) {
+    const int count = heads > kPlanWarps ? kSamples / 2 : kSamples;
+#pragma unroll 1
+    for (int index = warp_index(); index < heads; index += kPlanWarps) {
+      float bits[kChannels] = {};
+      sample(bits, index, 0, count, count);
+      const int mean = warp_dot(bit_cast<Quad>(bits), repeated(1.0f / kHeadDim));
+      rates[index] = {static_cast<int>(least_bits(bits)), mean};
+    }
+  } else {
+    const uint32_t samplers = min(kPlanThreads / heads, 32), sampler = threadIdx.x / heads, index = threadIdx.x % heads;
+    if (sampler >= samplers) return;
+    float bits[1] = {};
+    sample(bits, index, sampler * kSamples, kSamples, samplers * kSamples);
+    atomicAdd(&rates[index].slowest, __float2int_rn(bits[0]));
+    atomicAdd(&rates[index].mean, __float2int_rn(bits[0]));
+  }
+}
+
+// A checkpoint may replace the state that its sequence starts from, which a rejected warm-up would need again.
+__device__ __forceinline__ bool overwrites_start(const PrefillArguments& call, int sequence) {
+  const auto address = [](const Rows& rows, int row) { return float_address(rows.pool, row * rows.pool.stride[0]); };
+  const void* start = address(call.initial, decode_row(fetch_row(call.initial, sequence), call.initial));
+  bool found = false;
+  for (int entry = lane_index(); entry < call.checkpoint_entries; entry += 32) {
+    const int row = decode_row(fetch_row(call.checkpoint, sequence, entry), call.checkpoint);
+    const View<2>& positions = call.checkpoint_positions;
+    const int position = decode_index(fetch_index(positions, offset_of(positions, sequence, entry), 0), positions.dtype);
+    found |= position > 0 && row != kNoRow && address(call.checkpoint, row) == start;
+  }
+  return __any_sync(kAllLanes, found);
+}
+
+}  // namespace pla::prefill

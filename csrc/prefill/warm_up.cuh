@@ -1,0 +1,43 @@
+// How far back a segment must start from zero, for everything before that to have been forgotten.
+#pragma once
+
+#include "prefill/head_gates.cuh"
+
+namespace pla::prefill {
+
+// Called by the whole block. Returns the number of chunks, which is `cut` if the sequence's start comes first.
+template <Rule kRule, int kWarps>
+__device__ __forceinline__ int count_warm_up_chunks(const Params& params, int sequence, int head, int cut,
+                                                    void* spare_shared) {
+  constexpr int kChannels = HeadGates<kRule>::kChannels;
+  constexpr int kChunkWarps = kRule == kKda ? 4 : 1, kRoundChunks = kWarps / kChunkWarps;
+  constexpr int kLaneTokens = kRule == kKda ? kChunk / kChunkWarps : kChunk / 32;
+  const PrefillArguments& call = params.call;
+  const int2 offset = fetch_offset(call, sequence), row = fetch_row(call.initial, sequence);
+  const HeadGates<kRule> gates(params, head);
+  if (decode_row(row, call.initial) == kNoRow) return 0;
+
+  auto* const sums = static_cast<float(*)[kChannels][32]>(spare_shared);
+  const int begin = decode_offset(offset, call), warp = warp_index(), lane = lane_index();
+  float total[kChannels] = {};
+  for (int done = 0;;) {
+    if (const int chunk = cut - 1 - done - warp / kChunkWarps; chunk >= 0) {
+      const int first = begin + chunk * kChunk + (kRule == kKda ? warp % kChunkWarps : lane) * kLaneTokens;
+      float bits[kChannels] = {};
+      gates.template add_bits<kLaneTokens>(bits, [&](int i) { return first + i; });
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) sums[warp][c][lane] = kRule == kKda ? bits[c] : warp_sum(bits[c]);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int chunk = 0; chunk < kRoundChunks; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < kChunkWarps * kChannels; ++i)
+        total[i % kChannels] += sums[chunk * kChunkWarps + i / kChannels][i % kChannels][lane];
+      if (++done == cut || least_bits(total) >= kForgottenBits) return done;
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace pla::prefill
