@@ -14,6 +14,10 @@ CONV_WIDTH = 4
 MAX_RING_CAPACITY = 16
 MAX_WINDOW = 32
 MAX_RECORDS = 32
+CONTENT_DIM, ROTARY_DIM = 512, 64
+MAX_QUERY_WINDOW = 8
+MAX_PARTITIONS = 1024
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,3 +170,17 @@ def _empty_updates(state: Tensor, rule: str, capacity: int) -> tuple[Tensor, Ten
         for width in (key_dim, value_dim, key_dim if rule == "kda" else 1)
     )
     return keys, updates, decays
+
+
+@dataclass(frozen=True, eq=False)
+class LatentCache:
+    """MLA's paged cache. A token's key is its content and its rotary part, and its value is its content.
+
+    `content` is `[pages, page size, 512]` and `rotary` is `[pages, page size, 64]`, often views of one buffer. Both
+    have the type of the queries, or `content` is `torch.float8_e4m3fn` and stands for itself times the fp32 `scales`,
+    `[pages, page size]`.
+    """
+
+    content: Tensor
+    rotary: Tensor
+    scales: Tensor | None = None

@@ -20,6 +20,8 @@ from pla._contract import (
     check_prefill,
     check_verify,
 )
+from pla._mla_signatures import mla_decode as mla_decode
+from pla._mla_signatures import mla_splitk_reduce as mla_splitk_reduce
 from pla._options import Checkpoints, Conv, Gate, GatedNorm, Records, SplitConv, UpdateRing
 
 

@@ -12,6 +12,7 @@ PREFILL_LIMIT = 0.005
 DEGENERATE_LIMIT = 0.01
 ELEMENT_LIMIT = 0.05
 STEP_LIMIT = 1e-5
+MLA_LIMIT = 0.005
 
 # States are compared this many elements at a time, so that thousands of them need little memory in float64.
 BLOCK_ELEMENTS = 2**26

@@ -2,6 +2,7 @@
 
 from validation.conv import conv_operator
 from validation.decode import flush_operator, step_operator
+from validation.mla import mla_operator, reduce_operator
 from validation.prefill import prefill_operator
 from validation.speculative import commit_operator, verify_operator
 
@@ -20,4 +21,6 @@ OPERATORS = (
     verify_operator("kda"),
     verify_operator("lightning"),
     commit_operator(),
+    mla_operator(),
+    reduce_operator(),
 )

@@ -145,6 +145,14 @@ def check_sequences(cu_seqlens: Tensor | None, has_initial_state: Tensor | None,
     return sequences
 
 
+def count_requests(cu_seqlens: Tensor | None, tokens: int, window: int, device: torch.device) -> int:
+    if cu_seqlens is not None:
+        return check_sequences(cu_seqlens, None, device)
+    if tokens % window:
+        raise ValueError(f"q: expected whole windows of {window} tokens without cu_seqlens, got T = {tokens}")
+    return tokens // window
+
+
 def check_scale(scale: float | None, key_dim: int) -> float:
     return float(key_dim**-0.5) if scale is None else check_number("scale", scale, "a finite number")
 

@@ -19,7 +19,7 @@ from pla._contract.shared import (
     check_gates,
     check_out,
     check_scale,
-    check_sequences,
+    count_requests,
 )
 from pla._options import CONV_WIDTH, MAX_WINDOW, Conv, Gate, GatedNorm, Records, SplitConv
 
@@ -115,7 +115,7 @@ def check_verify(
     check_flag("update_state", update_state)
     check_count("window", window, MAX_WINDOW)
     scale = check_scale(scale, key_dim)
-    requests = _count_requests(cu_seqlens, tokens, window, device)
+    requests = count_requests(cu_seqlens, tokens, window, device)
     check_tensor("state", state, ("slots", value_heads, value_dim, key_dim), FLOAT_DTYPES, device)
     check_writable("state", state)
     if parents is not None:
@@ -165,14 +165,6 @@ def check_verify(
         initial, None if table is None else accepted, saves, update_state, records, record_rows, fold,
         parts, window_rows, norm, gate, normalize_qk, scale, pdl,
     )  # fmt: skip
-
-
-def _count_requests(cu_seqlens: Tensor | None, tokens: int, window: int, device: torch.device) -> int:
-    if cu_seqlens is not None:
-        return check_sequences(cu_seqlens, None, device)
-    if tokens % window:
-        raise ValueError(f"q: expected whole windows of {window} tokens without cu_seqlens, got T = {tokens}")
-    return tokens // window
 
 
 def _refuse_together(*options: tuple[str, object]) -> None:

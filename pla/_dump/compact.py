@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pla._arguments import RECORD_BUFFERS, WINDOW_BUFFERS, Flat, same_view
 
-_INDICES = ("slots", "final_slots", "checkpoints.slots", "track_slots", "records.rows", "scratch_rows")
+_INDICES = ("slots", "final_slots", "checkpoints.slots", "track_slots", "records.rows", "scratch_rows", "page_table")
 _POOLS_OF_SLOTS = (
     "state", "conv.state", "conv_state", "split_conv.state_q", "split_conv.state_k", "split_conv.state_v",
     "ring.keys", "ring.updates", "ring.decays", "ring.fill",
@@ -30,7 +30,7 @@ def compact_pools(flat: Flat, sequences: int) -> Flat:
         if any(name in group and name not in indices for name in ("slots", "scratch_rows")):
             used.update(range(sequences))
         fewest_rows = min(pool.shape[axis] for pool in pools.values())
-        if flat["slot_zero_is_padding"] or not any(slot < fewest_rows for slot in used):
+        if flat.get("slot_zero_is_padding") or not any(slot < fewest_rows for slot in used):
             used.add(0)  # the reserved row stays reserved, and no pool becomes empty
         rows = torch.tensor(sorted(used), device=next(iter(pools.values())).device)
         for name, pool in pools.items():
@@ -55,6 +55,7 @@ def _groups(flat: Flat) -> list[set[str]]:
         ("track_slots", "slots"),
         *((buffer, "slots" if flat.get("records.rows") is None else "records.rows") for buffer in RECORD_BUFFERS),
         *((buffer, "scratch_rows") for buffer in ("snapshots", *WINDOW_BUFFERS)),
+        *((f"cache.{part}", "page_table") for part in ("content", "rotary", "scales")),
     ]
     links = [link for link in links if flat.get(link[0]) is not None]
     tensors = sorted({name for link in links for name in link if isinstance(flat.get(name), Tensor)})

@@ -3,8 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
-from pla._sanity import calls, drafts
+from pla._contract import (
+    Call,
+    CommitCall,
+    ConvCall,
+    DecodeCall,
+    FlushCall,
+    MlaCall,
+    PrefillCall,
+    ReduceCall,
+    VerifyCall,
+)
+from pla._sanity import calls, drafts, mla
 from pla._sanity.aliasing import check_aliasing
 
 _VALUE_CHECKS: dict[type, Callable[[Any], None]] = {
@@ -14,6 +24,8 @@ _VALUE_CHECKS: dict[type, Callable[[Any], None]] = {
     ConvCall: calls.check_conv,
     VerifyCall: drafts.check_verify,
     CommitCall: drafts.check_commit,
+    MlaCall: mla.check_mla,
+    ReduceCall: mla.check_reduce,
 }
 
 

@@ -7,7 +7,15 @@ from pla._contract import CommitCall, Rows, VerifyCall
 from pla._contract.drafts import Accepted
 from pla._options import Records
 from pla._sanity import values
-from pla._sanity.indices import PADDING, Access, check_conflicts, row_accesses, sequence_spans, slot_access
+from pla._sanity.indices import (
+    PADDING,
+    Access,
+    check_conflicts,
+    check_window,
+    row_accesses,
+    sequence_spans,
+    slot_access,
+)
 
 # The accepted entries, by request.
 Entries = dict[int, list[int]]
@@ -107,8 +115,7 @@ def _table_writes(call: VerifyCall, lengths: dict[int, int]) -> list[Access]:
 
 def _check_shapes_of_drafts(call: VerifyCall, lengths: dict[int, int]) -> None:
     for n, length in lengths.items():
-        if length > call.window:
-            raise ValueError(f"cu_seqlens: expected at most window = {call.window} tokens, got {length} in request {n}")
+        check_window(n, length, call.window)
         for t, parent in enumerate([] if call.parents is None else call.parents[n, :length].tolist()):
             if t and not PADDING <= parent < t:
                 raise ValueError(

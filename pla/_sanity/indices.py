@@ -35,6 +35,11 @@ def sequence_spans(cu_seqlens: Tensor | None, tokens: int) -> list[range]:
     return [range(begin, end) for begin, end in pairwise(offsets)]
 
 
+def check_window(request: int, tokens: int, window: int) -> None:
+    if tokens > window:
+        raise ValueError(f"cu_seqlens: expected at most window = {window} tokens, got {tokens} in request {request}")
+
+
 def row_accesses(argument: str, rows: Rows, sequences: Iterable[int]) -> list[Access]:
     """The rows that these sequences name, without the padding."""
     if rows.slots is None:

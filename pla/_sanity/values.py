@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pla._options import Conv, Gate, UpdateRing
+from pla._options import FP8, Conv, Gate, UpdateRing
 
 
 def check_finite(name: str, tensor: Tensor | None, rows: Tensor | None = None, used: Tensor | None = None) -> None:
@@ -38,6 +38,10 @@ def check_gates(g: Tensor, beta: Tensor | None, gate: Gate | None, tokens: Tenso
     _refuse("beta", beta, tokens, lambda x: (x < 0) | (x > 2), "values in [0, 2]", raw)
 
 
+def check_exponent_sums(sums: Tensor, used: Tensor) -> None:
+    _refuse("sums", sums, None, lambda x: ~x.isfinite() | (x < 0), "finite sums of exponentials, >= 0", used=used)
+
+
 def check_conv(conv: Conv, rows: Tensor) -> None:
     check_finite("conv.weight", conv.weight)
     check_finite("conv.bias", conv.bias)
@@ -64,7 +68,8 @@ def _refuse(
     """Raises for the first bad element. `used` is a mask that broadcasts over `tensor[rows]`."""
     if tensor is None:
         return
-    bad = is_bad(tensor if rows is None else tensor[rows])
+    read = tensor if rows is None else tensor[rows]
+    bad = is_bad(read.half() if read.dtype is FP8 else read)  # PyTorch has no `isfinite` for FP8
     if used is not None:
         bad = bad & used
     if not bad.any():

@@ -12,7 +12,7 @@ import pla
 from pla import _signatures
 from pla._contract import Call, check_conv_prefill, check_decode, check_flush, check_layer_step, check_prefill
 from pla._environment import backend_name
-from pla._options import CONV_WIDTH, Conv, Records, UpdateRing
+from pla._options import CONTENT_DIM, CONV_WIDTH, ROTARY_DIM, Conv, LatentCache, Records, UpdateRing
 from pla.kernels.cuda.build import cache_dir, find_nvcc, source_dir
 from pla.kernels.cuda.tuning import table_paths
 from pla.kernels.cuda.tuning_table import read_table
@@ -62,6 +62,8 @@ def typical_calls(device: torch.device) -> dict[str, Call]:
     state = tensor(1, 1, _HEAD_DIM, _HEAD_DIM, dtype=torch.float32)
     conv = Conv(tensor(channels, CONV_WIDTH), tensor(1, channels, CONV_WIDTH - 1))
 
+    latent, first = (tensor(1, 1, CONTENT_DIM), tensor(1, 1, ROTARY_DIM)), tensor(1, dtype=torch.int32)
+
     packed = dict.fromkeys(("cu_seqlens", "has_initial_state"))
     recurrent = dict.fromkeys(("gate", "scale", "out")) | {"normalize_qk": False}
     elsewhere = dict.fromkeys(("final_state", "final_slots"))
@@ -84,6 +86,8 @@ def typical_calls(device: torch.device) -> dict[str, Call]:
         "commit_drafts": _signatures.commit_drafts(
             state, Records.for_pool(state, "gdn", 1), tensor(1, dtype=torch.int32)
         ),
+        "mla_decode": _signatures.mla_decode(*latent, LatentCache(*latent), first[None], first, scale=1.0),
+        "mla_splitk_reduce": _signatures.mla_splitk_reduce(latent[0][None], tensor(1, 1, 1), tensor(1, 1, 1)),
     }
 
 

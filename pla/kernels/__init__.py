@@ -1,6 +1,6 @@
 """The operators for serving. Each call runs on the best back end that supports it."""
 
-from pla._options import Checkpoints, Conv, Gate, GatedNorm, Records, SplitConv, UpdateRing
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, LatentCache, Records, SplitConv, UpdateRing
 from pla.kernels.dispatch import use_backend
 from pla.kernels.errors import BackendUnavailableError, UnsupportedCallError
 from pla.kernels.operators import (
@@ -18,6 +18,8 @@ from pla.kernels.operators import (
     lightning_decode,
     lightning_prefill,
     lightning_verify,
+    mla_decode,
+    mla_splitk_reduce,
 )
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "Conv",
     "Gate",
     "GatedNorm",
+    "LatentCache",
     "Records",
     "SplitConv",
     "UnsupportedCallError",
@@ -44,5 +47,7 @@ __all__ = [
     "lightning_decode",
     "lightning_prefill",
     "lightning_verify",
+    "mla_decode",
+    "mla_splitk_reduce",
     "use_backend",
 ]

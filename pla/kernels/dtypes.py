@@ -7,7 +7,17 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla._contract import (
+    Call,
+    CommitCall,
+    ConvCall,
+    DecodeCall,
+    FlushCall,
+    MlaCall,
+    PrefillCall,
+    ReduceCall,
+    VerifyCall,
+)
 from pla._contract.decode import Layer
 from pla._contract.verify import ConvPart
 from pla._options import Records
@@ -35,6 +45,10 @@ def float64_refusal(call: Call) -> str | None:
         tensors = (call.out, call.state, *histories, *_buffers(call.records))
     elif isinstance(call, CommitCall):
         tensors = (call.state, call.conv_state, call.conv_windows, *_buffers(call.records))
+    elif isinstance(call, MlaCall):
+        tensors = (call.out,)
+    elif isinstance(call, ReduceCall):
+        tensors = (call.partials, call.out)
     for tensor in tensors:
         if tensor is not None and tensor.dtype is torch.float64:
             return "float64 activations and pools are for the reference"

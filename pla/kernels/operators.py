@@ -55,6 +55,17 @@ def _heads_of_state(flat: Flat) -> Tensor:
     return x.new_empty((*x.shape[:1], *flat["state"].shape[1:3]))
 
 
+def _like_q(flat: Flat) -> Tensor:
+    q: Tensor = flat["q"]
+    return q.new_empty(q.shape)
+
+
+def _one_partition(flat: Flat) -> Tensor | None:
+    partials: Tensor = flat["partials"]
+    # With offsets, the contract asks for an `out`.
+    return partials.new_empty(partials.shape[1:]) if flat["cu_seqlens"] is None else None
+
+
 gdn_prefill = _define(_signatures.gdn_prefill, _like_v)
 kda_prefill = _define(_signatures.kda_prefill, _like_v)
 lightning_prefill = _define(_signatures.lightning_prefill, _like_v)
@@ -69,3 +80,5 @@ gdn_verify = _define(_signatures.gdn_verify, _like_v)
 kda_verify = _define(_signatures.kda_verify, _like_v)
 lightning_verify = _define(_signatures.lightning_verify, _like_v)
 commit_drafts = _define(_signatures.commit_drafts, None)
+mla_decode = _define(_signatures.mla_decode, _like_q)
+mla_splitk_reduce = _define(_signatures.mla_splitk_reduce, _one_partition)

@@ -16,7 +16,7 @@ from pla._checks import refuse_gradient
 # Takes the public operator's positional and keyword arguments.
 Runner = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 # Makes the output of a call that has no `out`.
-Allocator = Callable[[Flat], Tensor]
+Allocator = Callable[[Flat], Tensor | None]
 
 _SCHEMA_TYPES = {Tensor: "Tensor", bool: "bool", int: "int", float: "float", str: "str"}
 # A schema cannot say "written unless there is a final_state", so a `state` that is only read goes by this name.

@@ -1,6 +1,6 @@
 """Pure PyTorch, float64 inside. These functions define what `pla.kernels` computes."""
 
-from pla._options import Checkpoints, Conv, Gate, GatedNorm, Records, SplitConv, UpdateRing
+from pla._options import Checkpoints, Conv, Gate, GatedNorm, LatentCache, Records, SplitConv, UpdateRing
 from pla.reference.operators import (
     causal_conv_prefill,
     commit_drafts,
@@ -16,6 +16,8 @@ from pla.reference.operators import (
     lightning_decode,
     lightning_prefill,
     lightning_verify,
+    mla_decode,
+    mla_splitk_reduce,
 )
 from pla.reference.prefill import token_by_token
 
@@ -24,6 +26,7 @@ __all__ = [
     "Conv",
     "Gate",
     "GatedNorm",
+    "LatentCache",
     "Records",
     "SplitConv",
     "UpdateRing",
@@ -41,5 +44,7 @@ __all__ = [
     "lightning_decode",
     "lightning_prefill",
     "lightning_verify",
+    "mla_decode",
+    "mla_splitk_reduce",
     "token_by_token",
 ]

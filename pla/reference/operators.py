@@ -11,6 +11,7 @@ from pla._wrapping import CheckedCall, publish
 from pla.reference.commit import commit
 from pla.reference.conv import conv_prefill
 from pla.reference.decode import decode, flush
+from pla.reference.mla import attend, merge_partitions
 from pla.reference.prefill import prefill
 from pla.reference.verify import verify
 
@@ -45,3 +46,5 @@ gdn_verify = _define(_signatures.gdn_verify, verify)
 kda_verify = _define(_signatures.kda_verify, verify)
 lightning_verify = _define(_signatures.lightning_verify, verify)
 commit_drafts = _define(_signatures.commit_drafts, commit)
+mla_decode = _define(_signatures.mla_decode, attend)
+mla_splitk_reduce = _define(_signatures.mla_splitk_reduce, merge_partitions)

@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 
 import pla
-from validation.bench import conv, decode, gdn, kda, verify
+from validation.bench import conv, decode, gdn, kda, mla, verify
 from validation.bench.gpu import Gpu
 from validation.bench.grid import Grid
 from validation.bench.report import Report, Untimed
@@ -25,9 +25,10 @@ from validation.bench.shapes import Batch, Heads
 from validation.bench.tables import print_report, print_targets, progress_line
 
 GRIDS: dict[str, Grid[Any]] = {
-    grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS, *verify.GRIDS)
+    grid.name: grid for grid in (gdn.GRID, *kda.GRIDS, conv.GRID, *decode.GRIDS, *verify.GRIDS, *mla.GRIDS)
 }
 _GRID_GROUPS = {"decode": [grid.name for grid in decode.GRIDS], "verify": [grid.name for grid in verify.GRIDS]}
+_GRID_GROUPS["mla"] = [grid.name for grid in mla.GRIDS]
 
 _PIPED_WIDTH = 180
 

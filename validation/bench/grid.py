@@ -66,6 +66,8 @@ class Chain(Generic[Inputs]):
     make_layers: Callable[[Inputs, int], list[Inputs]]
     # The judge expects the result of this many calls in a row.
     checked_steps: int
+    # Its batches give the lengths of cached contexts, and are not only counts of requests.
+    takes_lengths: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,4 +84,6 @@ class Grid(Generic[Inputs]):
     host_limits_us: Mapping[str, float] = field(default_factory=dict)
 
     def takes(self, batch: Batch) -> bool:
+        if self.chain is not None and self.chain.takes_lengths:
+            return max(batch.lengths) > 1 and not batch.slow_decay
         return self.chain is None or (max(batch.lengths) == 1 and not batch.slow_decay)

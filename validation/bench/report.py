@@ -12,6 +12,7 @@ from validation.bench.shapes import Batch
 
 FORMAT = "pla-bench"
 FORMAT_VERSION = 3
+FLOOR = "floor"  # as a target's only rival, it makes the speed-up a share of the card's ceiling
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ def print_report(report: Report, console: Console) -> None:
         console.print(f"The run ended early: {len(report.rows)} of {report.planned_rows} rows", style="bold red")
     for table in (_costs(report), _times(report), _summary(report)):
         console.print(table)
+    if not report.peers:
+        console.print(_shares(report))
     for line in _problems(report):
         console.print(line, style="red", soft_wrap=True)
 
@@ -51,6 +53,16 @@ def _times(report: Report) -> Table:
         ratios = (ratio for name in report.ours for ratio in (row.speedup(name, report.peers), row.floor_ratio(name)))
         times = (_cell(row, name, _time) for name in report.contenders)
         table.add_row(row.heads, row.batch, *times, f"{row.floor_us:.1f}", *map(_ratio, ratios))
+    return table
+
+
+def _shares(report: Report) -> Table:
+    table = _table("Share of the ceiling that sets the floor", "H/HV", "batch")
+    for name in report.ours:
+        table.add_column(_stacked(name), justify="right")
+    for row in report.rows:
+        ratios = map(row.floor_ratio, report.ours)
+        table.add_row(row.heads, row.batch, *("-" if ratio is None else f"{1 / ratio:.1%}" for ratio in ratios))
     return table
 
 

@@ -114,6 +114,8 @@ class Operator:
     cuda_may_decline: Callable[[Arguments], bool]
     aliases: tuple[str, ...] = ()
     function: Callable[..., object] | None = None  # an adapter, which is not in those modules
+    triton_may_decline: Callable[[Arguments], bool] = lambda arguments: False
+    has_cuda_kernel: bool = True
 
 
 class CannotRunError(Exception):

@@ -63,7 +63,7 @@ class Runner:
         problems = [Problem(operator, case, index, self._device, self._golden) for index in range(len(case.inputs))]
         obstacle = self._case_obstacle(case)
         for target in self._targets:
-            if reason := self._stopped.get(target.name) or obstacle or self._target_obstacle(case, target):
+            if reason := self._stopped.get(target.name) or obstacle or self._target_obstacle(operator, case, target):
                 yield Result(operator.name, case.name, target.name, "not_checked", [reason])
                 continue
             trial = Trial(operator, case, target, problems)
@@ -84,7 +84,9 @@ class Runner:
             return f"needs {case.memory_gib} GiB of free GPU memory"
         return None
 
-    def _target_obstacle(self, case: Case, target: Target) -> str | None:
+    def _target_obstacle(self, operator: Operator, case: Case, target: Target) -> str | None:
+        if target.name == "cuda" and not operator.has_cuda_kernel:
+            return "the cuda back end has no kernel for this operator, which runs on triton"
         if isinstance(case.procedure, Script) and case.procedure.backend not in (None, target.name):
             return f"applies only to the {case.procedure.backend} back end"
         if target.is_reference and captures(case):

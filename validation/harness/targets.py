@@ -19,6 +19,7 @@ _ACTIVATIONS_AND_POOLS = (
     *("q", "x", "state", "final_state", "checkpoints.pool", "conv.state", "conv_state", "conv_windows"),
     *("records.keys", "records.values", "records.decays", "records.betas"),
     *("split_conv.state_q", "split_conv.windows_q"),
+    *("partials", "out"),
 )
 
 
@@ -55,7 +56,7 @@ class Target:
         tensors = named_tensors(arguments)
         if any(tensors[name].dtype is torch.float64 for name in _ACTIVATIONS_AND_POOLS if name in tensors):
             return True
-        return self.name == "cuda" and operator.cuda_may_decline(arguments)
+        return (operator.cuda_may_decline if self.name == "cuda" else operator.triton_may_decline)(arguments)
 
 
 def backend_target(name: str, device: torch.device) -> Target:

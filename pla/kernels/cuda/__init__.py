@@ -4,7 +4,17 @@ from types import ModuleType
 
 import torch
 
-from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla._contract import (
+    Call,
+    CommitCall,
+    ConvCall,
+    DecodeCall,
+    FlushCall,
+    MlaCall,
+    PrefillCall,
+    ReduceCall,
+    VerifyCall,
+)
 from pla.kernels.cuda import conv_launch, decode_launch, prefill_launch, speculative_launch
 from pla.kernels.cuda.decode_relaunch import Relaunch, can_relaunch
 from pla.kernels.devices import describe
@@ -35,6 +45,8 @@ def require(device: torch.device) -> None:
 
 
 def declines(call: Call) -> str | None:
+    if isinstance(call, MlaCall | ReduceCall):
+        return "it has no MLA kernels, which are in the triton back end"
     reason: str | None = _BY_CALL[type(call)].declines(call)
     return reason
 

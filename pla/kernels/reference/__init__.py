@@ -5,10 +5,21 @@ from typing import Any
 
 import torch
 
-from pla._contract import Call, CommitCall, ConvCall, DecodeCall, FlushCall, PrefillCall, VerifyCall
+from pla._contract import (
+    Call,
+    CommitCall,
+    ConvCall,
+    DecodeCall,
+    FlushCall,
+    MlaCall,
+    PrefillCall,
+    ReduceCall,
+    VerifyCall,
+)
 from pla.reference.commit import commit
 from pla.reference.conv import conv_prefill
 from pla.reference.decode import decode, flush
+from pla.reference.mla import attend, merge_partitions
 from pla.reference.prefill import prefill
 from pla.reference.verify import verify
 
@@ -19,6 +30,8 @@ _RUNNERS: dict[type, Callable[[Any], None]] = {
     ConvCall: conv_prefill,
     VerifyCall: verify,
     CommitCall: commit,
+    MlaCall: attend,
+    ReduceCall: merge_partitions,
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pla._contract import Call, PrefillCall
+from pla._contract import Call, MlaCall, PrefillCall, ReduceCall
 from pla.kernels.dtypes import float64_refusal
 from pla.kernels.errors import BackendUnavailableError, MissingCompilerError
 
@@ -34,6 +34,8 @@ def _is_interpreted() -> bool | None:
 
 
 def declines(call: Call) -> str | None:
+    if isinstance(call, MlaCall) and call.q.dtype is torch.float32:
+        return "MLA's fp32 queries and caches are for the reference"
     return float64_refusal(call)
 
 
@@ -42,11 +44,13 @@ def load(call: Call) -> None:
 
 
 def run(call: Call) -> None:
-    _launcher(isinstance(call, PrefillCall))(call)
+    _launcher(type(call))(call)
 
 
 @cache
-def _launcher(is_prefill: bool) -> Callable[[Any], None]:
-    from pla.kernels.triton import launch, step_launch
+def _launcher(kind: type) -> Callable[[Any], None]:
+    from pla.kernels.triton import launch, mla_launch, step_launch
 
-    return launch.launch_prefill if is_prefill else step_launch.launch
+    if kind in (MlaCall, ReduceCall):
+        return mla_launch.launch
+    return launch.launch_prefill if kind is PrefillCall else step_launch.launch
