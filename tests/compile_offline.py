@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import sys
+from unittest.mock import patch
 
 import torch
 import triton
@@ -16,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from verify_calls import commit_call, verify_call
 
 import pla.kernels
+from pla import _signatures
 from pla._contract import (
     check_commit,
     check_conv_prefill,
@@ -26,8 +28,10 @@ from pla._contract import (
     check_verify,
 )
 from pla.kernels import Checkpoints, Gate
-from pla.kernels.triton import step_launch
+from pla.kernels.triton import mla_launch, step_launch
 from pla.kernels.triton.launch import prefill_launches
+from validation.harness.definitions import Random
+from validation.mla.recipe import MlaRecipe
 
 
 class AbsentGpu:
@@ -99,6 +103,12 @@ def compile_drafts(rule, form, lengths=(5, 2), state_dtype="float32", **options)
     return compile_launches(step_launch.LAUNCHES[type(call)](call), **step_launch.OPTIONS)
 
 
+def compile_mla(native_fp8=False, **recipe):
+    arguments = MlaRecipe(**recipe)(Random("compile", torch.device("cpu")))
+    with patch.object(mla_launch, "_chip", lambda device: (132, native_fp8)):
+        return compile_launches(mla_launch.mla_launches(_signatures.mla_decode(**arguments)))
+
+
 def keyword_defaults(operator):
     parameters = inspect.signature(getattr(pla.kernels, operator)).parameters.values()
     return {parameter.name: parameter.default for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
@@ -122,10 +132,12 @@ def summarize(kernel):
         "shared": kernel.metadata.shared,
         "sums": [re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), operand) for operand in sums],
         "wide_stores": bool(re.search(r"st\.global\.v4", kernel.asm["ptx"])),
+        "wide_async_copies": len(re.findall(r"cp\.async\.cg.*0x10", kernel.asm["ptx"])),
     }
 
 
 FAMILIES = {"prefill": compile_prefill, "step": compile_step, "conv": compile_conv, "drafts": compile_drafts}
+FAMILIES["mla"] = compile_mla
 
 if __name__ == "__main__":
     for capability, family, calls in map(json.loads, sys.stdin):

@@ -7,7 +7,9 @@ import pla.kernels
 from pla import _signatures
 from pla._arguments import Parameters
 
-OPERATORS = [name for name in pla.kernels.__all__ if name.islower() and hasattr(_signatures, name)]
+EVERY_OPERATOR = [name for name in pla.kernels.__all__ if name.islower() and hasattr(_signatures, name)]
+MLA_OPERATORS = [name for name in EVERY_OPERATOR if name.startswith("mla_")]
+OPERATORS = [name for name in EVERY_OPERATOR if name not in MLA_OPERATORS]  # those with slots in a pool
 ROWS = 12
 
 
@@ -27,6 +29,14 @@ def serving_call(operator, slots=(7, -1, 2), *, lengths=(70, 3, 5), dim=16, dtyp
 
     def integers(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
+
+    if operator in MLA_OPERATORS:
+        latent = {"q": randn(5, 2, 512), "q_rotary": randn(5, 2, 64), "scale": 0.1, "window": 3}
+        latent |= {"cache.content": randn(ROWS, 16, 512), "cache.rotary": randn(ROWS, 16, 64)}
+        latent |= {"page_table": integers([[7, 2], [4, -1]]), "lengths": integers([20, 9])}
+        parts = {"partials": randn(5, 3, 2, dim), "maxima": randn(5, 3, 2), "sums": randn(5, 3, 2).exp()}
+        given = latent | {"cu_seqlens": integers([0, 3, 5])} if operator == "mla_decode" else parts
+        return {name: (given | {"base2": True, "normalized": True}).get(name) for name in parameters(operator).types}
 
     rule, sequences = operator.split("_")[0], len(slots)
     lengths = (*lengths, *[1] * sequences)[:sequences]

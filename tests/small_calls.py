@@ -58,6 +58,8 @@ def call_all(operator, backend):
 if __name__ == "__main__":
     backend, *names = sys.argv[1:]
     for operator in OPERATORS:
+        if backend == "cuda" and not operator.has_cuda_kernel:
+            continue
         if operator.name in names or (not names and hasattr(pla.kernels, operator.name)):
             call_all(operator, backend)
             if backend == "cuda" and operator.name.removesuffix("_prefill") in prefill_launch._HALF_HEADS_UP_TO:

@@ -108,7 +108,11 @@ def test_info_gives_the_reason_for_a_back_end_and_builds_nothing(cache, monkeypa
     for name, value in setting.items():
         monkeypatch.setenv(name, value)
     assert main(["info"]) == 0
-    assert {(name, reason in why) for name, why in backends(capsys.readouterr().out).values()} == {(backend, True)}
+    chosen = backends(capsys.readouterr().out)
+    for name, why in (chosen.pop("mla_decode"), chosen.pop("mla_splitk_reduce")):
+        assert name == ("triton" if backend == "cuda" else backend)
+        assert "PLA_BACKEND" in setting or "it has no MLA kernels" in why
+    assert {(name, reason in why) for name, why in chosen.values()} == {(backend, True)}
     assert not cache.exists()
 
 

@@ -4,7 +4,17 @@ import re
 
 import pytest
 import torch
-from serving_calls import OPERATORS, ROWS, assert_same_tensors, copy_of, invoke, parameters, serving_call, without
+from serving_calls import (
+    EVERY_OPERATOR,
+    MLA_OPERATORS,
+    ROWS,
+    assert_same_tensors,
+    copy_of,
+    invoke,
+    parameters,
+    serving_call,
+    without,
+)
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -49,7 +59,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EVERY_OPERATOR)
 def test_inductor_runs_the_operator_on_the_callers_pools(operator, dynamic):
     flat = serving_call(operator)
     eager = copy_of(flat)
@@ -59,7 +69,7 @@ def test_inductor_runs_the_operator_on_the_callers_pools(operator, dynamic):
     assert_only_allocates_outputs(code, int(out is not None))
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EVERY_OPERATOR)
 def test_opcheck(operator, monkeypatch):
     monkeypatch.setattr(pla.kernels.operators, "is_compiling", lambda: True)
     flat = serving_call(operator, lengths=(64, 3, 5))
@@ -73,7 +83,7 @@ def test_opcheck(operator, monkeypatch):
     assert set(torch.library.opcheck(overload, operands).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EVERY_OPERATOR)
 def test_an_eager_call_stays_clear_of_the_dispatcher(operator, served):
     with Recorder() as recorder:
         invoke(operator, serving_call(operator))
@@ -214,8 +224,10 @@ def test_the_sanity_check_reaches_into_a_compiled_graph(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.hopper), "triton"])
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", EVERY_OPERATOR)
 def test_a_compiled_call_on_a_gpu(operator, backend):
+    if backend == "cuda" and operator in MLA_OPERATORS:
+        pytest.skip("cuda has no MLA kernels")
     flat = serving_call(operator, dim=128, dtype=torch.bfloat16, device="cuda")
     eager = copy_of(flat)
     with use_backend(backend):

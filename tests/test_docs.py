@@ -56,6 +56,14 @@ def test_the_example_of_speculative_decoding_runs():
         assert pool.flatten(1).any(1).nonzero().flatten().tolist() == sorted(names["slots"].tolist())
 
 
+def test_the_example_of_mla_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mla.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["out"].shape == (2, 16, 512)
+    assert names["out"].isfinite().all()
+
+
 def test_the_examples_of_fla_run():
     pytest.importorskip("triton", reason="flash-linear-attention imports Triton")
     names = {}

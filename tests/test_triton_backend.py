@@ -131,6 +131,22 @@ def test_new_batch_sizes_and_lengths_compile_no_verify_or_commit():
     assert compiled == compiled[: len(calls)] * len(batches)
 
 
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    [(80, {}), (80, {"fp8": True, "page_size": 16}), (89, {"window": 4}), (90, {"fp8": True, "native_fp8": True})],
+)
+def test_mla_compiles_within_99_kib_and_copies_its_cache_asynchronously(capability, call):
+    ((attention, reduction),) = compile_offline(capability, [call], "mla")
+    assert max(attention["shared"], reduction["shared"]) <= 99 * 1024
+    assert attention["wide_async_copies"] >= 20  # a thread's share of two tiles, or more
+
+
+def test_new_batch_sizes_and_lengths_compile_no_mla_kernel():
+    batches = [[1], [7000], [3] * 16, [70] * 17]
+    first, *others = compile_offline(80, [{"lengths": lengths} for lengths in batches], "mla")
+    assert others == [first] * len(others)
+
+
 def test_a_ring_does_not_change_the_order_of_any_sum():
     """The interpreter cannot show this, since its sums have one order whatever the layout."""
     calls = [

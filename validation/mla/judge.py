@@ -14,8 +14,8 @@ from validation.metrics import Errors, errors_beyond_rounding, state_errors
 
 def solve_decode(arguments: Arguments) -> dict[str, Tensor]:
     """In float64, on the cache as it is stored."""
-    wide = {name: arguments[name].double() for name in ("q", "q_rotary")}
-    return {"out": pla.reference.mla_decode(**arguments | wide | {"out": None})}
+    wide: Arguments = {"q": arguments["q"].double(), "q_rotary": arguments["q_rotary"].double(), "out": None}
+    return {"out": pla.reference.mla_decode(**arguments | wide)}
 
 
 def solve_reduce(arguments: Arguments) -> dict[str, Tensor]:
@@ -41,7 +41,7 @@ def judge_decode(case: Case, arguments: Arguments, returned: object, expected: M
 
 
 def judge_reduce(case: Case, arguments: Arguments, returned: object, expected: Mapping[str, Tensor]) -> Verdict:
-    like = arguments.get("out", arguments["partials"])
+    like = arguments["out" if "out" in arguments else "partials"]
     if complaint := wrong_return(returned, _reduced_shape(arguments), like, arguments.get("out")):
         return Verdict(failures=[complaint])
     assert isinstance(returned, Tensor)

@@ -44,13 +44,13 @@ def load(call: Call) -> None:
 
 
 def run(call: Call) -> None:
-    _launcher(type(call))(call)
+    _launcher(isinstance(call, PrefillCall), isinstance(call, MlaCall | ReduceCall))(call)
 
 
 @cache
-def _launcher(kind: type) -> Callable[[Any], None]:
+def _launcher(is_prefill: bool, is_mla: bool) -> Callable[[Any], None]:
     from pla.kernels.triton import launch, mla_launch, step_launch
 
-    if kind in (MlaCall, ReduceCall):
+    if is_mla:
         return mla_launch.launch
-    return launch.launch_prefill if kind is PrefillCall else step_launch.launch
+    return launch.launch_prefill if is_prefill else step_launch.launch

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 def choose_tiling(rows: int, is_fp8: bool) -> Tiling:
     """Every choice fits in 99 KiB of shared memory."""
     if is_fp8:
-        return Tiling(16, 32, 4, 3, 3)
+        return Tiling(16, 32, 4, 4, 2)
     return Tiling(16, 32, 4, 3, 2) if rows <= 16 else Tiling(32, 32, 4, 2, 2)
 
 
