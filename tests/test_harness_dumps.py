@@ -39,6 +39,8 @@ call("gdn_verify", "forms/folded-tree-conv")
 call("kda_verify", "conv/split")
 call("lightning_verify", "forms/table")
 call("commit_drafts", "forms/tracked-tree-conv")
+call("mla_decode", "pages/outside-the-cache-fp8")
+call("mla_splitk_reduce", "ragged/every-count")
 call("gdn_decode", "padding/slot-zero", lambda arguments: arguments | {"out": earlier["out"]})
 call("gdn_decode", "options/scale", widened)
 """
