@@ -67,6 +67,8 @@ class Chain(Generic[Inputs]):
     make_layers: Callable[[Inputs, int], list[Inputs]]
     # The judge expects the result of this many calls in a row.
     checked_steps: int
+    # Its batches give the lengths of cached contexts, and are not only counts of requests.
+    takes_lengths: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,4 +85,6 @@ class Grid(Generic[Inputs]):
     host_limits_us: Mapping[str, float] = field(default_factory=dict)
 
     def takes(self, batch: Batch) -> bool:
-        return self.chain is None or (max(batch.lengths) == 1 and not (batch.slow_decay or batch.collinear_keys))
+        if self.chain is None:
+            return True
+        return (max(batch.lengths) > 1) == self.chain.takes_lengths and not (batch.slow_decay or batch.collinear_keys)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from validation.bench.report import Report, Row, Target, Timing, summarize
+from validation.bench.report import FLOOR, Report, Row, Target, Timing, summarize
 from validation.bench.shapes import Batch
 
 
@@ -21,7 +21,7 @@ def verdicts(report: Report) -> Iterator[Verdict]:
         if target.contender in report.contenders:
             if target.mean_speedup is not None:
                 yield _judge_mean(report, target, target.mean_speedup)
-            yield _judge_speed(report, target)
+            yield (_judge_share if target.rivals == [FLOOR] else _judge_speed)(report, target)
             if target.memory_share is not None:
                 yield _judge_memory(report, target, target.memory_share)
     for name, limit in report.host_limits_us.items():
@@ -60,6 +60,18 @@ def _judge_mean(report: Report, target: Target, least: float) -> Verdict:
     is_whole = summary.rows == len(rows) and len(report.rows) >= report.planned_rows
     status = _status(summary.geometric_mean >= least or not is_whole, report, rows, [target.contender, *rivals])
     return Verdict(wording, f"{summary.geometric_mean:.3f}x", f"{summary.rows} rows", status)
+
+
+def _judge_share(report: Report, target: Target) -> Verdict:
+    _, rows, scope = _scope(report, target)
+    wording = f"{target.contender} at least {target.speedup:.0%} of the speed of the {scope}"
+
+    shares = [(1 / ratio, row) for row in rows if (ratio := row.floor_ratio(target.contender))]
+    if not shares:
+        return Verdict(wording, "-", "-", "incomplete")
+    worst, row = min(shares, key=lambda pair: pair[0])
+    status = _status(worst >= target.speedup, report, rows, [target.contender])
+    return Verdict(wording, f"{worst:.1%}", f"{row.heads} {row.batch}", status)
 
 
 def _judge_memory(report: Report, target: Target, limit: float) -> Verdict:
