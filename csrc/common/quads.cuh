@@ -16,6 +16,12 @@ __device__ __forceinline__ uint32_t first_channel() { return lane_index() * kLan
 
 __device__ __forceinline__ Quad repeated(float x) { return {x, x, x, x}; }
 
+template <typename Element>
+__device__ __forceinline__ Quad unpack_quad(uint2 pairs) {
+  const float2 first = unpack<Element>(pairs.x), second = unpack<Element>(pairs.y);
+  return {first.x, first.y, second.x, second.y};
+}
+
 __device__ __forceinline__ Quad operator*(const Quad& a, const Quad& b) {
   return {__fmul_rn(a.at[0], b.at[0]), __fmul_rn(a.at[1], b.at[1]), __fmul_rn(a.at[2], b.at[2]),
           __fmul_rn(a.at[3], b.at[3])};

@@ -174,7 +174,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   }
   largest_state = ptx::opaque(largest_state);
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
-  if constexpr (Config::kMakesRecords) ptx::wgmma_wait<kEarlyQueries>();  // it has no registers to load them sooner
+  if constexpr (Config::kMakesRecords) ptx::wgmma_wait<0>();  // it needs the registers, and has time to spare
   Fragment values[kChunkTiles];
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile)
@@ -202,15 +202,14 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
     // The state decays behind whatever is waited for: the second readout, KDA's inverse, or else the solution.
     constexpr bool kDecaysFirst = (kOutputs && !kEarlyQueries) || Config::kMakesRecords;
     if constexpr (kOutputs && !kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
-    if constexpr (Config::kMakesRecords) ptx::wgmma_wait<0>();
-    if constexpr (kDecaysFirst) decay_state();
+    if constexpr (kDecaysFirst) ptx::run_here(decay_state);
     shared.inverted[stage].wait(turn.phase());
     if constexpr (kOutputs) {
       ptx::wgmma_wait<0>();
       ptx::pin(outputs);
     }
     start_triangular<false, Triangles::kInverseHigh, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
-    if constexpr (!kDecaysFirst) decay_state();
+    if constexpr (!kDecaysFirst) ptx::run_here(decay_state);
   } else {
     decay_state();
   }

@@ -1,65 +1,71 @@
-// KDA's gates for a strip of tokens, four channels to a lane.
+// KDA's gates for some tokens of a head, four channels to a lane.
 #pragma once
 
+#include "common/quads.cuh"
 #include "prefill/params.cuh"
-#include "prefill/record_space.cuh"
 
 namespace pla::prefill {
 
-// A token's log decay in base 2 is `unit` times its entry.
-struct StripGates {
-  Quad tokens[kStrip];
-  float unit = kLog2E;
+template <int kTokens>
+struct ChannelGates {
+  Quad tokens[kTokens];
+  float unit = kLog2E;  // once they are activated, a token's log decay in base 2 is this times its entry
 
-  __device__ __forceinline__ StripGates(const Params& params, RecordSpace& space, int warp) {
-    const PrefillArguments& call = params.call;
-    const uint32_t lane = ptx::opaque(lane_index());
-    void* const rows = space.tiles.g[0].bytes + warp * sizeof(Strip);
-    const auto widen = [&]<typename Stored>(Stored) {
+  __device__ __forceinline__ explicit ChannelGates(const Quad& only) : tokens{only} {}
+
+  // `read(t, Four{})` gives the lane's channels of token t: a Quad of floats, or a uint2 of pairs.
+  __device__ __forceinline__ ChannelGates(DType dtype, auto read) {
+    if (dtype == kFloat32) {
 #pragma unroll
-      for (int t = 0; t < kStrip; ++t) {
-        const uint2 pairs = four_channels<uint2, sizeof(Panel)>(rows, t, lane);
-        const float2 first = unpack<Stored>(pairs.x), second = unpack<Stored>(pairs.y);
-        tokens[t] = {first.x, first.y, second.x, second.y};
-      }
-    };
-    if (call.g.dtype == kBFloat16) {
-      widen(nv_bfloat16{});
-    } else if (call.g.dtype == kFloat16) {
-      widen(half{});
-    } else {
-#pragma unroll
-      for (int t = 0; t < kStrip; ++t) tokens[t] = four_channels<Quad, sizeof(Panel)>(rows, t, lane);
+      for (int t = 0; t < kTokens; ++t) tokens[t] = read(t, Quad{});
+      return;
     }
+    uint2 pairs[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) pairs[t] = read(t, uint2{});
+    if (dtype == kBFloat16) widen<nv_bfloat16>(pairs);
+    else widen<half>(pairs);
+  }
 
-    const Quad bias = reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane];
-    const float rate = space.terms.rate;
-    if (call.gate.kind == kBounded) {
+  // `rate` is exp(A_log). The special function unit bounds this, so the work in `beside` comes almost free.
+  __device__ __forceinline__ void activate(Activation activation, float rate, const Quad& bias, auto beside) {
+    if (activation.kind == kBounded) {
+      beside();
       const float slope = -kLog2E * rate;
-      unit *= params.activation.lower_bound;
+      unit *= activation.lower_bound;
       replace([&](float g, int, int c) { return ptx::reciprocal(1.0f + ptx::exp2(g * slope + bias.at[c] * slope)); });
-    } else if (call.gate.kind == kSoftplus) {
-      Activation activation = params.activation;
+      return;
+    }
+    beside();
+    if (activation.kind == kSoftplus) {
       activation.kind = kSoftplus;  // a constant, so that the loop has no branch
       replace([&](float g, int, int c) { return activation.log_decay(g, rate, bias.at[c]); });
     }
-    const int present = space.terms.tokens - warp * kStrip;
-    if (present < kStrip) [[unlikely]] replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
+  }
+
+  __device__ __forceinline__ void replace(auto convert) {
+#pragma unroll
+    for (int i = 0; i < kTokens * kLaneChannels; ++i)
+      tokens[i / 4].at[i % 4] = convert(tokens[i / 4].at[i % 4], i / 4, i % 4);
   }
 
   __device__ __forceinline__ Quad sum() const {
     Quad sum = tokens[0];
 #pragma unroll
-    for (int i = kLaneChannels; i < kStrip * kLaneChannels; ++i) sum.at[i % 4] += tokens[i / 4].at[i % 4];
-    return sum * repeated(unit);
+    for (int t = 1; t < kTokens; ++t) sum = sum + tokens[t];
+    return sum;
   }
 
+  __device__ __forceinline__ Quad log_decay() const { return sum() * repeated(unit); }
+
  private:
-  __device__ __forceinline__ void replace(auto convert) {
+  template <typename Stored>
+  __device__ __forceinline__ void widen(const uint2 (&pairs)[kTokens]) {
 #pragma unroll
-    for (int i = 0; i < kStrip * kLaneChannels; ++i)
-      tokens[i / 4].at[i % 4] = convert(tokens[i / 4].at[i % 4], i / 4, i % 4);
+    for (int t = 0; t < kTokens; ++t) tokens[t] = unpack_quad<Stored>(pairs[t]);
   }
 };
+
+using StripGates = ChannelGates<kStrip>;
 
 }  // namespace pla::prefill

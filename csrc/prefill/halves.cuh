@@ -8,6 +8,7 @@
 #pragma once
 
 #include "prefill/channel_gates.cuh"
+#include "prefill/record_space.cuh"
 #include "prefill/rescale.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -52,20 +53,14 @@ __device__ __forceinline__ Quad tiny_exp2_of(const Quad& x) {
   return root * root;
 }
 
-template <typename Element>
-__device__ __forceinline__ Quad shrunk(uint2 pairs, uint32_t shrink) {
-  const float2 first = unpack<Element>(multiply_pairs<Element>(pairs.x, shrink));
-  const float2 second = unpack<Element>(multiply_pairs<Element>(pairs.y, shrink));
-  return {first.x, first.y, second.x, second.y};
-}
-
 __device__ __forceinline__ uint2 rounded(const Quad& x) {
   return {pack<half>(x.at[0], x.at[1]), pack<half>(x.at[2], x.at[3])};
 }
 
 // Multiplies a half's later tokens by the `kColumns` earlier ones, and writes the warp's part of the triangles.
 template <int kColumns>
-__device__ __forceinline__ void multiply_half(const auto& later, const auto& earlier, const StripPublisher& publisher) {
+__device__ __forceinline__ void multiply_half(const auto& later, const auto& earlier, const StripPublisher& publisher,
+ auto meanwhile) {
   float products[kColumns / 2];
   const auto rows = ptx::Descriptor::swizzled(ptx::shared_address(later));
   const auto columns = ptx::Descriptor::swizzled(ptx::shared_address(earlier));
@@ -78,6 +73,7 @@ __device__ __forceinline__ void multiply_half(const auto& later, const auto& ear
                                 columns + (panel * sizeof(earlier[0]) + within));
   }
   ptx::wgmma_commit();
+  ptx::run_here(meanwhile);
   ptx::wgmma_wait<0>();
   ptx::pin(products);
   meet_other_strips();  // the triangles take the operands' place
@@ -94,6 +90,20 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
   constexpr uint32_t kStride = KeysAndQueries::kPanelStride;
   const uint32_t lane = ptx::opaque(lane_index());
   const bool second_half = warp >= kStrips / 2;
+
+  // All are read before any is replaced, or each read would wait for the write before it.
+  const auto in_place = [&](int matrix, int t) -> uint2& {
+    return four_channels<uint2, kStride>(key_strip(record.readout, warp) + matrix * sizeof(Panel), t, lane);
+  };
+  uint2 rows[1 + kOutputs][kStrip];
+#pragma unroll
+  for (int i = 0; i < (1 + kOutputs) * kStrip; ++i) {
+    const int matrix = i / kStrip, t = i % kStrip;
+    const uint2 raw = in_place(matrix, t);
+    const uint32_t shrink = space.shrinks[warp][matrix][t];
+    rows[matrix][t] = {multiply_pairs<Element>(raw.x, shrink), multiply_pairs<Element>(raw.y, shrink)};
+  }
+
   const Quad(&tiles)[kChunkTiles] = sums.tiles;
   const Quad middle = tiles[1] + tiles[2], lowered = repeated(-kLift), none = {};
   const Quad from_start = tiny_exp2_of(tiles[0] + choose(second_half, middle, none) + lowered);
@@ -113,7 +123,6 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
   if (warp % 4 < 2) log_decay = log_decay - choose(second_half, tiles[2], tiles[0]);
   log_decay = log_decay + repeated(kLift);
 
-  uint8_t* const keys = key_strip(record.readout, warp);
   HalfOperands& operands = space.halves;
   Strip(&later)[2] = operands.later[second_half][0][warp % 4];
   constexpr uint32_t kWideStride = sizeof(operands.before_second[0]);
@@ -126,10 +135,9 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
     const Quad to_pivot = exp2_of(repeated(2 * kLift) - log_decay);
 #pragma unroll
     for (int matrix = 0; matrix < 1 + kOutputs; ++matrix) {
-      uint2& pairs = four_channels<uint2, kStride>(keys + matrix * sizeof(Panel), t, lane);
-      const Quad row = shrunk<Element>(pairs, space.shrinks[warp][matrix][t]), decayed = row * from_pivot;
+      const Quad row = unpack_quad<Element>(rows[matrix][t]), decayed = row * from_pivot;
       four_channels<Quad, kWideStride>(&later[matrix], t, lane) = decayed;
-      pairs = rounded(decayed * from_start);
+      in_place(matrix, t) = rounded(decayed * from_start);
       if (matrix == 0) earlier[t] = row * to_pivot;
     }
   }
@@ -149,17 +157,27 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
   ptx::fence_async_proxy();
   meet_other_strips();
 
+  // The update's keys take the registers of the earlier ones.
+  struct SplitQuad {
+    uint2 high, low;
+  };
+  const auto split_update = [&] {
+#pragma unroll
+    for (int t = 0; t < kStrip; ++t) {
+      const Quad key = earlier[t] * to_end;
+      const SplitPair first = split_pair({key.at[0], key.at[1]}), second = split_pair({key.at[2], key.at[3]});
+      earlier[t] = bit_cast<Quad>(SplitQuad{{first.high, second.high}, {first.low, second.low}});
+    }
+  };
   const StripPublisher publisher(record, space, warp, kProductUnit);
-  if (second_half) multiply_half<kChunk>(operands.later[1], operands.before_second, publisher);
-  else multiply_half<kChunk / 2>(operands.later[0], operands.before_first, publisher);
+  if (second_half) multiply_half<kChunk>(operands.later[1], operands.before_second, publisher, split_update);
+  else multiply_half<kChunk / 2>(operands.later[0], operands.before_first, publisher, split_update);
   coupled();
   uint8_t* const high = key_strip(record.update, warp);
 #pragma unroll
   for (int t = 0; t < kStrip; ++t) {
-    const Quad key = earlier[t] * to_end;
-    const SplitPair first = split_pair({key.at[0], key.at[1]}), second = split_pair({key.at[2], key.at[3]});
-    four_channels<uint2, kStride>(high, t, lane) = {first.high, second.high};
-    four_channels<uint2, kStride>(high + sizeof(Panel), t, lane) = {first.low, second.low};
+    four_channels<uint2, kStride>(high, t, lane) = bit_cast<SplitQuad>(earlier[t]).high;
+    four_channels<uint2, kStride>(high + sizeof(Panel), t, lane) = bit_cast<SplitQuad>(earlier[t]).low;
   }
 }
 

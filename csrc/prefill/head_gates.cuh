@@ -1,13 +1,15 @@
 // A value head's decays, read straight from global memory in order to plan with them.
 #pragma once
 
-#include "common/quads.cuh"
-#include "prefill/params.cuh"
+#include "prefill/channel_gates.cuh"
 
 namespace pla::prefill {
 
 // Tokens that have decayed by this many powers of two weigh less than fp32's rounding.
 constexpr float kForgottenBits = 24.0f;
+
+// NaN forgets all. The check of the warm-up finds it.
+__device__ __forceinline__ float bits_of(float log_decay) { return fminf(-log_decay, kForgottenBits); }
 
 // For KDA a lane has four channels of a token, and else one token.
 template <Rule kRule>
@@ -24,27 +26,46 @@ class HeadGates {
       dt_bias_[c] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, channel() + c));
   }
 
-  // Adds the bits that each channel decays by at token(0) to token(count - 1).
-  template <int kMostTokens>
-  __device__ __forceinline__ void add_bits(float (&bits)[kChannels], auto token, int count = kMostTokens) const {
+  // The bits that each channel decays by at kTokens tokens, `spacing` apart. With kRough, KDA's are kTokens times
+  // those at their mean raw gate, which takes an eighth of the work.
+  template <int kTokens, bool kRough = false>
+  __device__ __forceinline__ void measure(float (&bits)[kChannels], int first, uint32_t spacing) const {
     const PrefillArguments& call = params_.call;
-    uint4 raw[kMostTokens] = {};
-#pragma unroll
-    for (int i = 0; i < kMostTokens; ++i) {
-      if (i < count) raw[i] = fetch(token(i));
-    }
-    const float rate = fast_exp(decode_float(a_log_, call.gate.a_log.dtype));
-    // Rolled up, since it runs once and every instruction is a miss in the cache.
-#pragma unroll 1
-    for (int left = count; left > 0; --left) {
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        const float dt_bias = decode_float(dt_bias_[c], call.gate.dt_bias.dtype);
-        const float own = -kLog2E * params_.activation.log_decay(decode(raw[0], c), rate, dt_bias);
-        bits[c] += fminf(own, kForgottenBits);  // NaN forgets, and the check of the warm-up finds it
+    const char* const start = static_cast<char*>(float_address(call.g, offset_of(call.g, first, head_, channel())));
+    const int64_t step = spacing * params_.g_token_bytes;
+    const auto rate = [&] { return fast_exp(decode_float(a_log_, call.gate.a_log.dtype)); };
+    const auto bias = [&](int c) { return decode_float(dt_bias_[c], call.gate.dt_bias.dtype); };
+    if constexpr (kRule == kKda) {
+      ChannelGates<kTokens> gates(call.g.dtype, [&]<typename Four>(int t, Four) {
+        return *reinterpret_cast<const Four*>(start + t * step);
+      });
+      const auto activated = [&](auto& raw) {
+        raw.activate(params_.activation, rate(), {bias(0), bias(1), bias(2), bias(3)}, [] {});
+        return raw.log_decay();
+      };
+      Quad sum;
+      if constexpr (kRough) {
+        ChannelGates<1> mean(gates.sum() * repeated(1.0f / kTokens));
+        sum = activated(mean);
+      } else {
+        sum = activated(gates);
       }
 #pragma unroll
-      for (int i = 1; i < kMostTokens; ++i) raw[i - 1] = raw[i];
+      for (int c = 0; c < kChannels; ++c) bits[c] = bits_of(sum.at[c]) * (kRough ? kTokens : 1);
+    } else {
+      uint32_t raw[kTokens];
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) raw[t] = ptx::load_word_or_half(start + t * step, call.g.dtype == kFloat32);
+      float g[kTokens];
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) g[t] = decode_float(raw[t], call.g.dtype);
+      if (params_.activation.kind != kActivated) {
+#pragma unroll
+        for (float& own : g) own = params_.activation.log_decay(own, rate(), bias(0));
+      }
+      bits[0] = 0.0f;
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) bits[0] += bits_of(kLog2E * g[t]);
     }
   }
 
@@ -54,22 +75,6 @@ class HeadGates {
   uint32_t a_log_ = 0, dt_bias_[kChannels] = {};
 
   __device__ __forceinline__ static int channel() { return kRule == kKda ? first_channel() : 0; }
-
-  __device__ __forceinline__ uint4 fetch(int token) const {
-    const View<3>& g = params_.call.g;
-    const int64_t offset = offset_of(g, token, head_, channel());
-    if constexpr (kRule != kKda) return {fetch_float(g, offset)};
-    if (g.dtype == kFloat32) return *static_cast<const uint4*>(float_address(g, offset));
-    const uint2 pairs = *static_cast<const uint2*>(float_address(g, offset));
-    return {pairs.x, pairs.y};
-  }
-
-  __device__ __forceinline__ float decode(uint4 raw, int c) const {
-    const DType dtype = params_.call.g.dtype;
-    const uint32_t words[] = {raw.x, raw.y, raw.z, raw.w};
-    if (dtype == kFloat32) return __uint_as_float(words[c]);
-    return decode_float(words[c / 2] >> c % 2 * 16, dtype);
-  }
 };
 
 // The least of the lanes' channels. Negative sums, which no valid gate gives, count as zero.

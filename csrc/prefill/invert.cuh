@@ -60,53 +60,79 @@ __device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragmen
   }
 }
 
-// A warp joins in at its own row, so that all three run one copy of the code.
-__device__ __forceinline__ void invert_tile_row(Triangles& triangles, int row) {
+// Makes the tile rows from `first` to `last`, of which only 1 and 2 may go together. `kWarps` warps call it.
+// A warp joins in at its own row, so that all run one copy of the code.
+template <int kWarps>
+__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int first, int last) {
   constexpr int kLastRow = kChunkTiles - 1;
   const uint32_t base = triangles.fragment_address(lane_index());
   // A tile's registers hold its sum, and then its part of T.
   struct Sum {
     float values[8];
   } tiles[kChunkTiles] = {};
+#pragma unroll 1
+  for (int row = first;; ++row) {
 #pragma unroll
-  for (int m = kLastRow; m > 0; --m) {
-    if (m > row) continue;
-    if (m == row) tiles[m] = bit_cast<Sum>(load_split(base + Triangles::tile_offset(m, m)));
+    for (int j = 0; j < kLastRow; ++j) tiles[j] = {};
 #pragma unroll
-    for (int j = m - 1; j >= 0; --j) {
-      multiply_add(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
+    for (int m = kLastRow; m > 0; --m) {
+      if (m > row) continue;
+      if (m == row) tiles[m] = bit_cast<Sum>(load_split(base + Triangles::tile_offset(m, m)));
+#pragma unroll
+      for (int j = m - 1; j >= 0; --j) {
+        multiply_add(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
+      }
+      Sum finished = {};
+      multiply_add(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
+      tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
     }
-    Sum finished = {};
-    multiply_add(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
-    tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
+    if (kWarps == kLastRow || row == last) break;
+    tiles[kLastRow] = tiles[0];  // row 1 waits where row 2 has nothing
   }
 
-  ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);  // the lower rows have read this row's N
-#pragma unroll
-  for (int j = 0; j < kLastRow; ++j) {
-    if (j >= row) break;
-    const SplitFragment inverse = bit_cast<SplitFragment>(tiles[j]);
+  ptx::sync_threads(kInvertBarrier, 32 * kWarps);  // the lower rows have read this row's N
+  const auto store = [&](int row, int j, const Sum& tile) {
+    const SplitFragment inverse = bit_cast<SplitFragment>(tile);
     ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
     ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
+  };
+#pragma unroll
+  for (int j = 0; j < kLastRow; ++j) {
+    if (j < last) store(last, j, tiles[j]);
   }
+  if (kWarps < kLastRow && first < last) store(1, 0, tiles[kLastRow]);
 }
 
-// Called by the three warps, as rows 1, 2 and 3.
+// As soon as can be. Called by the three warps, as rows 1, 2 and 3.
 __device__ __forceinline__ void invert(Triangles& triangles, int row) {
   if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
   ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
-  invert_tile_row(triangles, row);
+  invert_tile_rows<kInvertWarps>(triangles, row, row);
   ptx::fence_async_proxy();
 }
 
+// GDN has several chunks in flight, so one warp solves the diagonal tiles a chunk ahead of the other two.
 template <typename Config>
 __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
   for (Turn<Config> turn = {0};; ++turn.count) {
     const uint32_t stage = turn.stage();
-    shared.coupled[stage].wait(turn.phase());
-    if (shared.chunk[stage].flags & Chunk::kEnd) return;
+    const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
+    const bool follows = Config::kRule == kGdn && warp > 1;
+    (follows ? shared.diagonal_inverted : shared.coupled)[stage].wait(turn.phase());
+    const bool ended = uniform(shared.chunk[stage].flags) & Chunk::kEnd;
 
-    invert(shared.ring.triangles(turn), uniform(ptx::opaque(threadIdx.x)) / 32);
+    Triangles& triangles = shared.ring.triangles(turn);
+    if constexpr (Config::kRule != kGdn) {
+      if (!ended) invert(triangles, warp);
+    } else if (follows) {
+      if (!ended) invert_tile_rows<2>(triangles, warp == 2 ? 1 : 3, warp);
+    } else {
+#pragma unroll 1
+      for (int pair = 0; pair < 2 && !ended; ++pair) invert_diagonal_tile(triangles, 2 * pair + lane_index() / kTile);
+      shared.diagonal_inverted[stage].arrive_as_warp();
+    }
+    if (ended) return;
+    if constexpr (Config::kRule == kGdn) ptx::fence_async_proxy();
     shared.inverted[stage].arrive_as_warp();
   }
 }

@@ -101,7 +101,7 @@ struct MapColumns {
 
 // Replaces each N by the state after its segment.
 __device__ __forceinline__ void chain_maps(const Params& params, const Split& split, int index, int member, int slice) {
-  __shared__ JoinedRows rows[2];
+  alignas(16) __shared__ JoinedRows rows[2];
   const int lane = lane_index(), first_column = warp_index() * kTile, row = lane / 4;
   const int column = first_column + lane % 4 * 4, own = (slice * kTile + row) * kHeadDim + column;
   const auto state = [&](Saved kind, int slot) -> float* {

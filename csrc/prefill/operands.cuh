@@ -111,7 +111,7 @@ struct Coefficients {
   PerToken output;             // z
   PerToken later, earlier;     // G - f and G + e
   PerToken strength;           // -beta a^2 2^(f - e)
-  uint16_t shrink[2][kChunk];  // 2^-e and 2^-f, in the inputs' type
+  uint16_t shrink[2 * kChunk];  // 2^-e and then 2^-f, in the inputs' type
 };
 
 // KDA's g, as it arrives. A 16-bit type fills half of it.

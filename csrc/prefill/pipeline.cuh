@@ -119,7 +119,7 @@ struct Shared {
   Orders orders;
 
   ptx::Barrier loaded[kStages], coupled[kStages], prepared[kStages], inverted[kStages], scanned[kStages];
-  ptx::Barrier values_loaded[kValueStages];
+  ptx::Barrier diagonal_inverted[kStages], values_loaded[kValueStages];
 
   __device__ __forceinline__ Job& job(uint32_t count) { return job_ring[count % (2 * kStages)]; }
 
@@ -129,6 +129,7 @@ struct Shared {
     coupled[stage].init(Config::kMakesRecords ? kStrips : kGroupWarps);
     prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps);
     inverted[stage].init(Config::kMakesRecords ? kInvertWarps + kStrips : Config::kInverts ? kInvertWarps : 1);
+    diagonal_inverted[stage].init(1);
     scanned[stage].init(kGroupWarps * Config::kScanGroups);
     if (stage < kValueStages) values_loaded[stage].init(1);
   }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "prefill/channel_gates.cuh"
+#include "prefill/record_space.cuh"
 #include "prefill/rescale.cuh"
 
 namespace pla::prefill {

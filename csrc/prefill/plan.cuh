@@ -56,7 +56,7 @@ __device__ __forceinline__ void sum_earlier(int (&numbers)[kCount], int (&totals
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int sum = shared.warp_sums[lane][i];
+    const int sum = lane < kPlanWarps ? shared.warp_sums[lane][i] : 0;
     numbers[i] += __reduce_add_sync(kAllLanes, lane < warp ? sum : 0);
     totals[i] = __reduce_add_sync(kAllLanes, sum);
   }
@@ -87,7 +87,7 @@ class Planner {
       cut_long_units();
     }
     if (threadIdx.x < slots_) write_first_pass(threadIdx.x);
-    else if (const uint32_t slot = kPlanThreads - 1 - threadIdx.x; slot < slots_) write_second_pass(slot);
+    if (const uint32_t slot = kPlanThreads - 1 - threadIdx.x; slot < slots_) write_second_pass(slot);
   }
 
  private:
@@ -106,12 +106,14 @@ class Planner {
     bool falls = false;
     for (int n = threadIdx.x; n < call_.sequences; n += kPlanThreads) {
       const int2 begin = fetch_offset(call_, n), end = fetch_offset(call_, n + 1);
+      fetch_row(call_.initial, n);  // into the cache
       const int tokens = shared_.line[n] = decode_offset(end, call_) - decode_offset(begin, call_);
       falls |= tokens < 0;
       cost += job_cost(chunks_of(tokens));
       most = max(most, chunks_of(tokens));
     }
-    if (threadIdx.x < sizeof(shared_.sums) / sizeof(int)) reinterpret_cast<int*>(&shared_.sums)[threadIdx.x] = 0;
+    for (int i = threadIdx.x; i < sizeof(shared_.sums) / sizeof(int); i += kPlanThreads)
+      reinterpret_cast<int*>(&shared_.sums)[i] = 0;
     if (__syncthreads_or(falls)) return false;
     if (cost) {
       atomicAdd(&shared_.sums.cost, cost);
@@ -146,8 +148,12 @@ class Planner {
     for (int n = first; n < stop; ++n) {
       const int tokens = shared_.line[n];
       shared_.line[n] = own[0];
-      if (chunks_of(tokens) <= most_chunks_) own[0] += job_cost(chunks_of(tokens));
-      else shared_.sequences[own[1]++] = {n, decode_offset(fetch_offset(call_, n), call_), tokens};
+      if (chunks_of(tokens) <= most_chunks_) {
+        own[0] += job_cost(chunks_of(tokens));
+      } else {
+        const int2 begin = fetch_offset(call_, n), row = fetch_row(call_.initial, n);
+        shared_.sequences[own[1]++] = {n, decode_offset(begin, call_), tokens, decode_row(row, call_.initial) == kNoRow};
+      }
     }
     if (threadIdx.x == 0) shared_.line[call_.sequences] = all[0];
     short_cost_ = all[0] * teams_;
@@ -206,14 +212,18 @@ class Planner {
       const float fraction = (31 - lane) / 31.0f;
       const int span = max(high - __float2int_rz((high - low) * (round ? fraction : fraction * (2 - fraction))), low);
       Totals& sums = shared_.sums.tries[round][lane];
-#pragma unroll 1
+      Totals own = {};
+#pragma unroll 2
       for (int index = warp_index(); index < splits_; index += kPlanWarps) {
         const LongUnit unit = shared_.units[index];
         const Cut cut = cut_to_fit(unit, span);
-        atomicAdd(&sums.line_cost, cut.line_cost);
-        atomicAdd(&sums.warm_up_slots, unit.most_segments ? 0 : cut.segments);
-        atomicMax(&sums.tail, cut.tail);
+        own.line_cost += cut.line_cost;
+        own.warm_up_slots += unit.most_segments ? 0 : cut.segments;
+        own.tail = max(own.tail, cut.tail);
       }
+      atomicAdd(&sums.line_cost, own.line_cost);
+      atomicAdd(&sums.warm_up_slots, own.warm_up_slots);
+      atomicMax(&sums.tail, own.tail);
       __syncthreads();
       const bool fits = sums.warm_up_slots + divide_up(sums.line_cost + short_cost_, span) <= slots_;
       const int time = span + (fits ? sums.tail : kNever);
@@ -289,8 +299,11 @@ class Planner {
     if (time < 0) {
       share = segment_share(slot, &Totals::warm_up_slots);
     } else if (time < totals_.line_cost + short_cost_) {
-      share.begin = locate(time);
-      share.end = locate(time + span_);
+#pragma unroll 1
+      for (int end = 0; end < 2; ++end) {
+        share.begin = share.end;
+        share.end = locate(time + end * span_);
+      }
     }
     params_.workspace().shares[0][slot] = share;
   }

@@ -47,8 +47,8 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
   coefficients.later[token] = log_decay - query.exponent;
   coefficients.earlier[token] = log_decay + key.exponent;
   coefficients.strength[token] = -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent);
-  coefficients.shrink[0][token] = key.shrink();
-  coefficients.shrink[1][token] = query.shrink();
+  coefficients.shrink[token] = key.shrink();
+  coefficients.shrink[kChunk + token] = query.shrink();
 }
 
 // Writes -A from K K^T, and P from K Q^T. The loop is rolled up, for the instruction cache.
@@ -68,10 +68,10 @@ __device__ __forceinline__ void publish_triangles(Products& key_products, Produc
       if constexpr (kScores) scores[i] = ptx::opaque(query_products[8 * from + i]);
     }
   };
+  PerToken::Columns later = coefficients.later.columns(kChunkTiles - 1, lane);
+  PerToken::Columns strengths = coefficients.strength.columns(kChunkTiles - 1, lane);
 #pragma unroll 1
   for (int tile = kChunkTiles - 1;; --tile) {
-    const PerToken::Columns strengths = coefficients.strength.columns(tile, lane);
-    const PerToken::Columns later = coefficients.later.columns(tile, lane);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float decay = ptx::exp2(later[i] - earlier[i / 2 % 2]);
@@ -92,6 +92,8 @@ __device__ __forceinline__ void publish_triangles(Products& key_products, Produc
       if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
       return;
     }
+    later = coefficients.later.columns(tile - 1, lane);
+    strengths = coefficients.strength.columns(tile - 1, lane);
     if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
     if constexpr (kCouplings) {
       const SplitFragment split = split_tile(couplings);
@@ -108,25 +110,37 @@ __device__ __forceinline__ void publish_triangles(Products& key_products, Produc
 // The warps with fewer tiles of the triangles take more steps.
 template <typename Element, bool kQueries>
 __device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp) {
-  constexpr uint32_t kFirstSteps = kQueries ? 0x0b060200 : 0x05020000, kSteps = kQueries ? 16 : 8;
+  constexpr uint32_t kFirstSteps = kQueries ? 0x0a050200 : 0x04010000, kSteps = kQueries ? 16 : 8;
   const uint32_t lane = ptx::opaque(lane_index());
   const uint32_t stop = __funnelshift_rc(kFirstSteps, kSteps, 8 * warp + 8) & 0xff;
-#pragma unroll 1
-  for (uint32_t step = kFirstSteps >> 8 * warp & 0xff; step < stop; ++step) {
-    const uint32_t matrix = step / 8, row = step / 4 % 2 * 32 + lane;
-    const uint32_t shrink = coefficients.shrink[matrix][row] * 0x10001u;
-    uint8_t* const panel = (&tiles.panel[step / 2 % 2].k + matrix)->bytes;
-    const uint32_t first = Panel::offset(row, step % 2 * 4);
-    uint4 pieces[4];
+  uint32_t step = kFirstSteps >> 8 * warp & 0xff;
+  if (!kQueries && step == stop) return;
+
+  // The tiles are blocks of 32 rows: K's two and Q's two, for each panel.
+  const auto block = [](uint32_t at) { return kQueries ? at / 2 : at / 4 * 4 + at / 2 % 2; };
+  const auto offset = [&](uint32_t at) { return block(at) * 32 * kRowBytes + (Panel::offset(lane, 0) ^ at % 2 * 64); };
+  const auto piece = [&](uint32_t first, int i) -> uint4& {
+    return *reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(&tiles) + (first ^ 16 * i));
+  };
+  const auto shrink_of = [&](uint32_t at) -> uint32_t { return coefficients.shrink[block(at) % 4 * 32 + lane]; };
+
+  // Each piece is read a step ahead.
+  uint32_t current = offset(step), shrink = shrink_of(step);
+  uint4 pieces[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pieces[i] = *reinterpret_cast<const uint4*>(panel + (first ^ 16 * i));
+  for (int i = 0; i < 4; ++i) pieces[i] = piece(current, i);
+#pragma unroll 1
+  for (bool more = true; more;) {
+    more = ++step < stop;
+    const uint32_t next = offset(step), pair = shrink * 0x10001;
+    shrink = shrink_of(step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto convert = [&](uint32_t pair) { return shrunk_to_half<Element>(pair, shrink); };
-      const uint4 raw = pieces[i];
-      *reinterpret_cast<uint4*>(panel + (first ^ 16 * i)) = {convert(raw.x), convert(raw.y), convert(raw.z),
-                                                             convert(raw.w)};
+      const auto convert = [&](uint32_t raw) { return shrunk_to_half<Element>(raw, pair); };
+      piece(current, i) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
+      if (more) pieces[i] = piece(next, i);
     }
+    current = next;
   }
 }
 

@@ -14,47 +14,51 @@
 
 namespace pla::prefill {
 
-// The squared norms of a strip's keys and queries are the diagonal of their products with themselves.
+// Squared, for a strip's keys in eight lanes and its queries in the next eight. They are the diagonal of a product.
 template <typename Element>
-struct StripNorms {
+__device__ __forceinline__ float strip_norms(KeysAndQueries& tiles, int warp) {
+  const uint32_t keys = ptx::shared_address(key_strip(tiles, warp));
   float products[2][4] = {};
-
-  __device__ __forceinline__ StripNorms(KeysAndQueries& tiles, int warp) {
-    const uint32_t keys = ptx::shared_address(key_strip(tiles, warp));
 #pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      const Fragment rows = load_stacked(keys + tile / 4 * KeysAndQueries::kPanelStride, sizeof(Panel), tile % 4);
-      ptx::mma<Element>(products[0], rows, rows.quarter[0], rows.quarter[2]);
-      ptx::mma<Element>(products[1], rows, rows.quarter[1], rows.quarter[3]);
-    }
+  for (int tile = 0; tile < kHeadTiles; ++tile) {
+    const Fragment rows = load_stacked(keys + tile / 4 * KeysAndQueries::kPanelStride, sizeof(Panel), tile % 4);
+    ptx::mma<Element>(products[0], rows, rows.quarter[0], rows.quarter[2]);
+    ptx::mma<Element>(products[1], rows, rows.quarter[1], rows.quarter[3]);
   }
+  return gather_diagonal({products[0][0], products[0][1]}, {products[1][2], products[1][3]}, ptx::opaque(lane_index()));
+}
 
-  // Eight lanes take the keys, and eight the queries.
-  __device__ __forceinline__ void publish(RecordCoefficients& coefficients, RecordSpace& space, const Params& params,
-                                          int warp) const {
-    const uint32_t lane = ptx::opaque(lane_index()), token = warp * kStrip + lane % kStrip;
-    const float squared = gather_diagonal({products[0][0], products[0][1]}, {products[1][2], products[1][3]}, lane);
-    const RowScale<Element> row(squared, params.call.normalize_qk);
-    const float value = space.terms.beta[token] * row.factor;
-    if (lane < 2 * kStrip) space.shrinks[warp][lane / kStrip][lane % kStrip] = row.shrink();
-    if (lane < kStrip) {
-      coefficients.value[token] = value;
-      coefficients.prediction[token] = value * row.factor;
-    } else if (lane < 2 * kStrip) {
-      coefficients.output[token] = params.scale * row.factor;
-    }
+template <typename Element>
+__device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, RecordSpace& space, const Params& params,
+                                              float squared_norm, int warp) {
+  const uint32_t lane = ptx::opaque(lane_index()), token = warp * kStrip + lane % kStrip;
+  const RowScale<Element> row(squared_norm, params.call.normalize_qk);
+  const float value = space.terms.beta[token] * row.factor;
+  if (lane < 2 * kStrip) space.shrinks[warp][lane / kStrip][lane % kStrip] = row.shrink();
+  if (lane < kStrip) {
+    coefficients.value[token] = value;
+    coefficients.prediction[token] = value * row.factor;
+  } else if (lane < 2 * kStrip) {
+    coefficients.output[token] = params.scale * row.factor;
   }
-};
+}
 
 // By the time that a warp calls `coupled`, all have finished the readout tiles and the coefficients, and have no more
 // use for the gates. Without kOutputs, all that comes from Q is rubbish.
 template <typename Element, bool kOutputs>
 __device__ __forceinline__ void make_record(const RecordParts& record, const Params& params, RecordSpace& space,
                                             int warp, auto coupled) {
-  const StripNorms<Element> norms(record.readout, warp);
-  const StripGates gates(params, space, warp);
-  space.strip_sums[warp][lane_index()] = gates.sum();
-  norms.publish(record.coefficients, space, params, warp);
+  const uint32_t lane = ptx::opaque(lane_index());
+  StripGates gates(params.call.g.dtype, [&]<typename Four>(int t, Four) {
+    return four_channels<Four, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, lane);
+  });
+  float squared_norm;
+  gates.activate(params.activation, space.terms.rate, reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane],
+                 [&] { squared_norm = strip_norms<Element>(record.readout, warp); });
+  const int present = space.terms.tokens - warp * kStrip;
+  if (present < kStrip) [[unlikely]] gates.replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
+  space.strip_sums[warp][lane] = gates.log_decay();
+  publish_norms<Element>(record.coefficients, space, params, squared_norm, warp);
   meet_other_strips();
 
   const TileSums sums(space);

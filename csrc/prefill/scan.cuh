@@ -55,7 +55,6 @@ __device__ __forceinline__ void begin_job(State& state, const Params& params, co
     const View<4>& pool = kind == Endpoint::kPool ? params.call.initial.pool : params.saved_states;
     load_state(state, pool, index, job.head, rows.first_channel());
   }
-  choose_scale(state);
 }
 
 __device__ __forceinline__ void end_job(const State& state, const Params& params, const Job& job, WarpRows rows) {
@@ -71,7 +70,7 @@ __device__ __forceinline__ void end_job(const State& state, const Params& params
 
 template <typename Config, bool kOutputs>
 __device__ __forceinline__ void scan_chunk(State& state, const Params& params, Shared<Config>& shared,
-                                           Turn<Config>& turn, int group, int warp) {
+                                           Turn<Config>& turn, bool& unscaled, int group, int warp) {
   const uint32_t stage = turn.stage();
   if constexpr (Config::kMakesRecords) {
     auto& ring = shared.ring;
@@ -81,6 +80,9 @@ __device__ __forceinline__ void scan_chunk(State& state, const Params& params, S
                                                     [&] { shared.coupled[stage].arrive_as_warp(); });
     shared.inverted[stage].arrive_as_warp();
   }
+  // This late, so that KDA's state arrives while its record is made.
+  if (unscaled) [[unlikely]] choose_scale(state);
+  unscaled = params.call.batch_invariant;  // as in a call that begins with the next chunk
   advance<Config, kOutputs>(state, shared, turn, group, warp);
   shared.scanned[stage].arrive_as_warp();
   ++turn.count;
@@ -121,18 +123,16 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     if (chunks == 0) {
       pass_turn(shared, turn);
     } else {
+      bool unscaled = true;
       if constexpr (Config::kPlanned) {
         for (int left = uniform(job.silent_chunks); left > 0; --left)
-          scan_chunk<Config, false>(state, params, shared, turn, group, warp);
+          scan_chunk<Config, false>(state, params, shared, turn, unscaled, group, warp);
         if (job.warms_up) rows().sum(params.workspace().warmed_up[blockIdx.x]) = sketch_state(state);
       }
       while (turn.count != end) {
-        scan_chunk<Config, true>(state, params, shared, turn, group, warp);
-        if (call.checkpoint_entries | call.batch_invariant) [[unlikely]] {
-          if (call.checkpoint_entries)
-            store_checkpoints(state, call, job, job.first_chunk + job.chunks + turn.count - end, rows().first_channel());
-          if (call.batch_invariant && turn.count != end) choose_scale(state);  // as a call that began here would
-        }
+        scan_chunk<Config, true>(state, params, shared, turn, unscaled, group, warp);
+        if (call.checkpoint_entries) [[unlikely]]
+          store_checkpoints(state, call, job, job.first_chunk + job.chunks + turn.count - end, rows().first_channel());
       }
     }
     end_job(state, params, job, rows());

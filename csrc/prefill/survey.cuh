@@ -6,11 +6,12 @@
 
 namespace pla::prefill {
 
-constexpr int kPlanWarps = 32;
+constexpr int kPlanWarps = PLA_RULE == kKda ? 16 : 8;
 constexpr int kPlanThreads = 32 * kPlanWarps;
 
 struct LongSequence {
   int index, begin, tokens;
+  bool padding;
 };
 
 // Bits that a head decays by in a chunk. They are integers, so that their sums have no order.
@@ -27,35 +28,33 @@ struct Rates {
 template <Rule kRule>
 __device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads,
                                        Rates* rates) {
-  constexpr int kSamples = 8, kChannels = HeadGates<kRule>::kChannels;
+  constexpr int kSamples = kRule == kKda ? 8 : 16, kChannels = HeadGates<kRule>::kChannels;
   const PrefillArguments& call = params.call;
   const uint32_t value_heads = call.value_heads;
-  const auto sample = [&](float (&bits)[kChannels], uint32_t index, int first, int count, int of_all) {
+  const auto sample = [&](float (&bits)[kChannels], uint32_t index, uint32_t sampler, uint32_t samplers) {
     const LongSequence sequence = sequences[index / value_heads];
-    const int2 row = fetch_row(call.initial, sequence.index);
-    const uint32_t spacing = sequence.tokens / of_all;
-    const auto token = [&](int i) { return sequence.begin + (first + i) * spacing + spacing / 2; };
-    HeadGates<kRule>(params, index % value_heads).template add_bits<kSamples>(bits, token, count);
+    const uint32_t spacing = sequence.tokens / (samplers * kSamples);
+    const int first = sequence.begin + sampler * kSamples * spacing + spacing / 2;
+    HeadGates<kRule>(params, index % value_heads).template measure<kSamples, true>(bits, first, spacing);
+    const float scale = __fdividef(kChunk * Rates::kUnit / kSamples, samplers);
     // What a padded sequence's inputs hold must not matter.
-    const bool padding = decode_row(row, call.initial) == kNoRow;
-    const float scale = __fdividef(kChunk * Rates::kUnit, of_all);
-    for (float& sum : bits) sum = (padding ? count * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
+#pragma unroll
+    for (float& sum : bits) sum = (sequence.padding ? kSamples * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
   };
 
   if constexpr (kRule == kKda) {
-    const int count = heads > kPlanWarps ? kSamples / 2 : kSamples;
 #pragma unroll 1
     for (int index = warp_index(); index < heads; index += kPlanWarps) {
-      float bits[kChannels] = {};
-      sample(bits, index, 0, count, count);
-      const int mean = warp_dot(bit_cast<Quad>(bits), repeated(1.0f / kHeadDim));
+      float bits[kChannels];
+      sample(bits, index, 0, 1);
+      const int mean = __reduce_add_sync(kAllLanes, __float2int_rn(bits[0] + bits[1] + bits[2] + bits[3])) / kHeadDim;
       rates[index] = {static_cast<int>(least_bits(bits)), mean};
     }
   } else {
-    const uint32_t samplers = min(kPlanThreads / heads, 32), sampler = threadIdx.x / heads, index = threadIdx.x % heads;
+    const uint32_t samplers = min(kPlanThreads / heads, 16), sampler = threadIdx.x / heads, index = threadIdx.x % heads;
     if (sampler >= samplers) return;
-    float bits[1] = {};
-    sample(bits, index, sampler * kSamples, kSamples, samplers * kSamples);
+    float bits[1];
+    sample(bits, index, sampler, samplers);
     atomicAdd(&rates[index].slowest, __float2int_rn(bits[0]));
     atomicAdd(&rates[index].mean, __float2int_rn(bits[0]));
   }

@@ -43,4 +43,10 @@ __device__ __forceinline__ char* opaque(char* x) {
   return x;
 }
 
+// ptxas moves arithmetic down to its first use, even past a wait that it was meant to hide behind. It cannot move it
+// out of a branch, and does not know that this one is always taken.
+__device__ __forceinline__ void run_here(auto work) {
+  if (opaque(gridDim.x)) work();
+}
+
 }  // namespace pla::ptx
