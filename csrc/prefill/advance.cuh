@@ -149,7 +149,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
   // With registers for both readouts at once, the second runs behind the arithmetic on the first.
-  constexpr bool kEarlyQueries = kOutputs && (Config::kScanRegisters > 200 || !kDelta);
+  constexpr bool kEarlyQueries = kOutputs && (Config::kScanGroups == 1 || !kDelta);
   const uint32_t stage = turn.stage();
   const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
   const Triangles& triangles = shared.ring.triangles(turn);
@@ -174,7 +174,6 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   }
   largest_state = ptx::opaque(largest_state);
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
-  if constexpr (Config::kMakesRecords) ptx::wgmma_wait<0>();  // it needs the registers, and has time to spare
   Fragment values[kChunkTiles];
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile)

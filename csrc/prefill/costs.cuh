@@ -8,9 +8,9 @@ namespace pla::prefill {
 // In eighths of a chunk's time.
 constexpr int kChunkCost = 8;
 constexpr int kSilentCost = 6;   // a chunk that only advances the state
-constexpr int kJobCost = 8;      // a state in and out
+constexpr int kJobCost = 12;     // a state in and out
 constexpr int kEmptyCost = 3;    // a sequence with no tokens
-constexpr int kWarmUpCost = 8;   // once: finding the warm-ups and checking them
+constexpr int kWarmUpCost = 12;  // once: finding the warm-ups and checking them
 constexpr int kMapsCost = 32;    // once: the join and the second pass
 constexpr int kJoinCost = 2;     // for each map
 constexpr int kLeastSplit = 6;   // chunks
@@ -18,6 +18,7 @@ constexpr int kNever = INT32_MAX / 4;
 
 __device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
 __device__ __forceinline__ int map_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
+__device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / map_cost(chunks); }
 
 struct LongUnit {
   int chunks;
@@ -27,7 +28,8 @@ struct LongUnit {
 
 struct Cut {
   int first_chunks, segment_chunks = 0, segments = 0;
-  int line_cost;  // of its jobs on the line
+  int line_cost;  // of its first chunks, if they go on the line
+  int slots = 0;  // of its own in the first pass
   int tail = 0;   // the time that it adds after the first pass
 };
 
@@ -41,25 +43,25 @@ __device__ __forceinline__ Cut cut_to_fit(const LongUnit& unit, int span) {
   if (unit.most_segments) {
     cut.segment_chunks = divide_up(rest, unit.most_segments);
     cut.segments = divide_up(rest, cut.segment_chunks);
-    cut.line_cost = 2 * (cut.segments - 1) * map_cost(cut.segment_chunks);
-    if (cut.segments == 1 || map_cost(cut.segment_chunks) <= span)
-      cut.tail = kMapsCost + kJoinCost * cut.segments + job_cost(cut.segment_chunks);
+    const int in_slot = maps_in_slot(cut.segment_chunks, span);
+    if (cut.segments > 1 && in_slot == 0) return cut;
+    cut.slots = 1 + divide_up(2 * (cut.segments - 1), max(in_slot, 1));
+    cut.tail = kMapsCost + kJoinCost * cut.segments + job_cost(cut.segment_chunks);
   } else {
     cut.segment_chunks = (span - map_cost(unit.warm_up)) / kChunkCost;
     if (cut.segment_chunks <= 0) return cut;
-    cut.segments = divide_up(rest, cut.segment_chunks);
+    cut.slots = cut.segments = divide_up(rest, cut.segment_chunks);
     cut.first_chunks = unit.chunks - cut.segments * cut.segment_chunks;
+    cut.line_cost = job_cost(cut.first_chunks);
     cut.tail = kWarmUpCost;
   }
-  cut.line_cost += job_cost(cut.first_chunks);
   return cut;
 }
 
-// Where `offset` of a job's time falls. A hand-over takes about a chunk's time, so none is made for one chunk.
-__device__ __forceinline__ int chunk_at(int offset, int cost, int chunk_cost) {
-  const int margin = kJobCost / 2 + chunk_cost;
-  if (min(offset, cost - offset) <= margin) return 2 * offset < cost ? 0 : kWholeJob;
-  return (offset - kJobCost / 2 + chunk_cost / 2) / chunk_cost;
+// Where `offset` of a job's time falls. No hand-over is made that would cost as much as it evens out.
+__device__ __forceinline__ int chunk_at(int offset, int cost) {
+  if (min(offset, cost - offset) <= kJobCost / 2 + kChunkCost) return 2 * offset < cost ? 0 : kWholeJob;
+  return (offset - kJobCost / 2 + kChunkCost / 2) / kChunkCost;
 }
 
 }  // namespace pla::prefill

@@ -7,39 +7,41 @@
 // Every operand is a high and a low fp16 part. With one part, near-collinear keys and beta near 2 lose several percent.
 #pragma once
 
-#include "prefill/pipeline.cuh"
+#include "prefill/convert.cuh"
 #include "ptx/math.cuh"
 
 namespace pla::prefill {
 
-// Half a warp for each tile, one lane for each row.
-__device__ __forceinline__ void invert_diagonal_tile(Triangles& triangles, int tile) {
-  const int row = ptx::opaque(lane_index()) % kTile;
-  float x[kTile];
+// Eight lanes for each tile. A lane solves for a row of its upper strip, and for one of its lower strip.
+__device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
+  constexpr int kHalf = kTile / 2;
+  const uint32_t lane = ptx::opaque(threadIdx.x) % 32, tile = lane / kHalf, row = lane % kHalf;
+  float upper[kHalf], lower[kTile] = {};
 #pragma unroll
-  for (int j = 0; j < kTile; ++j) x[j] = j == row;
+  for (int j = 0; j < kHalf; ++j) upper[j] = lower[kHalf + j] = j == row;
 #pragma unroll
   for (int m = kTile - 1; m > 0; --m) {
-    const float4* couplings = reinterpret_cast<const float4*>(triangles.diagonal_row(tile, m));
 #pragma unroll
-    for (int j = 0; j < m; j += 4) {
-      const float4 n = couplings[j / 4];
-      x[j] += x[m] * n.x;
-      if (j + 1 < m) x[j + 1] += x[m] * n.y;
-      if (j + 2 < m) x[j + 2] += x[m] * n.z;
-      if (j + 3 < m) x[j + 3] += x[m] * n.w;
+    for (int first = 0; first < m; first += 4) {
+      const Quad couplings = reinterpret_cast<const Quad*>(triangles.diagonal_row(tile, m))[first / 4];
+#pragma unroll
+      for (int j = first; j < min(first + 4, m); ++j) {
+        lower[j] += lower[m] * couplings.at[j - first];
+        if (m < kHalf) upper[j] += upper[m] * couplings.at[j - first];
+      }
     }
   }
   __syncwarp();
 
-  uint8_t* destination =
-      triangles.bytes + Triangles::tile_offset(tile, tile) + row / 8 * Triangles::kStripBytes + row % 8 * 16;
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const SplitFragment split = split_tile(x + 8 * side);
-    *reinterpret_cast<uint4*>(destination + side * 128 + Triangles::kInverseHigh) = bit_cast<uint4>(split.high);
-    *reinterpret_cast<uint4*>(destination + side * 128 + Triangles::kInverseLow) = bit_cast<uint4>(split.low);
-  }
+  const auto store = [&](int strip, int side, const SplitFragment& split) {
+    uint8_t* at = triangles.bytes + Triangles::tile_offset(tile, tile) + strip * Triangles::kStripBytes + side * 128;
+    reinterpret_cast<uint4*>(at + Triangles::kInverseHigh)[row] = bit_cast<uint4>(split.high);
+    reinterpret_cast<uint4*>(at + Triangles::kInverseLow)[row] = bit_cast<uint4>(split.low);
+  };
+  store(0, 0, split_tile(upper));
+  store(0, 1, {});
+  store(1, 0, split_tile(lower));
+  store(1, 1, split_tile(lower + kHalf));
 }
 
 template <bool kTranspose = false>
@@ -60,10 +62,9 @@ __device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragmen
   }
 }
 
-// Makes the tile rows from `first` to `last`, of which only 1 and 2 may go together. `kWarps` warps call it.
-// A warp joins in at its own row, so that all run one copy of the code.
-template <int kWarps>
-__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int first, int last) {
+// Called by two warps: `last` is 2 for the tile rows 1 and 2, or 3 for that alone.
+// A warp joins in at its row, so that all run one copy of the code.
+__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last) {
   constexpr int kLastRow = kChunkTiles - 1;
   const uint32_t base = triangles.fragment_address(lane_index());
   // A tile's registers hold its sum, and then its part of T.
@@ -71,7 +72,7 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int first
     float values[8];
   } tiles[kChunkTiles] = {};
 #pragma unroll 1
-  for (int row = first;; ++row) {
+  for (int row = last == 2 ? 1 : 3;; ++row) {
 #pragma unroll
     for (int j = 0; j < kLastRow; ++j) tiles[j] = {};
 #pragma unroll
@@ -86,11 +87,11 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int first
       multiply_add(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
       tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
     }
-    if (kWarps == kLastRow || row == last) break;
+    if (row == last) break;
     tiles[kLastRow] = tiles[0];  // row 1 waits where row 2 has nothing
   }
 
-  ptx::sync_threads(kInvertBarrier, 32 * kWarps);  // the lower rows have read this row's N
+  ptx::sync_threads(kInvertBarrier, 64);  // the lower rows have read this row's N
   const auto store = [&](int row, int j, const Sum& tile) {
     const SplitFragment inverse = bit_cast<SplitFragment>(tile);
     ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
@@ -100,39 +101,36 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int first
   for (int j = 0; j < kLastRow; ++j) {
     if (j < last) store(last, j, tiles[j]);
   }
-  if (kWarps < kLastRow && first < last) store(1, 0, tiles[kLastRow]);
+  if (last == 2) store(1, 0, tiles[kLastRow]);
 }
 
-// As soon as can be. Called by the three warps, as rows 1, 2 and 3.
-__device__ __forceinline__ void invert(Triangles& triangles, int row) {
-  if (row < 3) invert_diagonal_tile(triangles, 2 * (row - 1) + lane_index() / kTile);
-  ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
-  invert_tile_rows<kInvertWarps>(triangles, row, row);
-  ptx::fence_async_proxy();
-}
-
-// GDN has several chunks in flight, so one warp solves the diagonal tiles a chunk ahead of the other two.
+// With several chunks in flight, the first warp is a chunk ahead of the other two.
 template <typename Config>
 __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
   for (Turn<Config> turn = {0};; ++turn.count) {
     const uint32_t stage = turn.stage();
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
-    const bool follows = Config::kRule == kGdn && warp > 1;
-    (follows ? shared.diagonal_inverted : shared.coupled)[stage].wait(turn.phase());
-    const bool ended = uniform(shared.chunk[stage].flags) & Chunk::kEnd;
+    shared.coupled[stage].wait(turn.phase());
+    const int flags = uniform(shared.chunk[stage].flags);
+    if (flags & Chunk::kEnd) return;
 
     Triangles& triangles = shared.ring.triangles(turn);
-    if constexpr (Config::kRule != kGdn) {
-      if (!ended) invert(triangles, warp);
-    } else if (follows) {
-      if (!ended) invert_tile_rows<2>(triangles, warp == 2 ? 1 : 3, warp);
-    } else {
-#pragma unroll 1
-      for (int pair = 0; pair < 2 && !ended; ++pair) invert_diagonal_tile(triangles, 2 * pair + lane_index() / kTile);
+    if (warp == 1) {
+      invert_diagonal_tiles(triangles);
       shared.diagonal_inverted[stage].arrive_as_warp();
     }
-    if (ended) return;
-    if constexpr (Config::kRule == kGdn) ptx::fence_async_proxy();
+    if constexpr (Config::kInvertConverts) {
+      if (!(flags & Chunk::kSilent)) {
+        convert_rows<Config, true>(shared.ring.readout(turn), shared.ring.coefficients(turn), kGroupWarps + warp - 1);
+        ptx::fence_async_proxy();
+      }
+      shared.prepared[stage].arrive_as_warp();
+    }
+    if (warp > 1) {
+      shared.diagonal_inverted[stage].wait(turn.phase());
+      invert_tile_rows(triangles, warp);
+    }
+    ptx::fence_async_proxy();
     shared.inverted[stage].arrive_as_warp();
   }
 }

@@ -25,14 +25,15 @@ struct alignas(16) Job {
   Endpoint source, target;
   int sequence, head;
   int first_panel;  // of the block's value channels
-  int warms_up;     // its state is sketched after the silent chunks
+  int warms_up;     // its state is checked after the silent chunks
+  int verdict;      // where a failed check is noted
 };
 
 // What a block has to do. One thread writes it, before the roles start.
 struct Orders {
   Share share;
   int warm_up_chunks;
-  int redone_unit;  // after the share, if it is not negative
+  int redone_split;  // after the share, if it is not negative
 };
 
 __device__ __forceinline__ Endpoint saved(const Params& params, Saved kind, int slot, int member) {
@@ -43,24 +44,28 @@ __device__ __forceinline__ Endpoint saved(const Params& params, Saved kind, int 
 __device__ __forceinline__ bool narrow_to_part(Job& job, const Params& params, const Split& split, int index, int part,
                                                int member, int warm_up_chunks) {
   if (!split.segments) return true;
-  const int segment = part < 0 ? ~part : part == 0 ? -1 : (part - 1) / 2, slot = split.first_slot + segment;
+  if (job.source.kind == Endpoint::kPool) job.source = saved(params, kInitial, index, member);
+  if (part == kWholeSplit) return true;
+
+  const int segment = part < 0 ? ~part : part == kFirstChunks ? -1 : (part - 1) / 2, slot = split.first_slot + segment;
   const bool is_last = segment == split.segments - 1;
-  const Endpoint own = saved(params, kOfSplit, index, member), none = {Endpoint::kNone};
+  const Endpoint none = {Endpoint::kNone}, after_first = saved(params, kMapMatrix, split.first_slot + split.segments - 1, member);
   const int end = min(split.first_chunks + (segment + 1) * split.segment_chunks, job.chunks);
   if (segment >= 0) job.first_chunk = split.first_chunks + segment * split.segment_chunks;
 
   if (!split.by_maps) {
-    job.target = is_last ? own : Endpoint{Endpoint::kSketch, (slot + 1) * params.call.team + member};
+    job.verdict = index * params.call.team + member;
+    if (!is_last) job.target = {Endpoint::kSketch, (slot + 1) * params.call.team + member};
     if (segment >= 0) {
       job.warms_up = true;
       job.silent_chunks = warm_up_chunks;
       job.first_chunk -= warm_up_chunks;
       if (job.first_chunk) job.source = none;
     }
-  } else if (part == 0) {
-    job.target = own;
+  } else if (part == kFirstChunks) {
+    job.target = after_first;
   } else if (part < 0) {
-    job.source = segment ? saved(params, kMapOffset, slot - 1, member) : own;
+    job.source = segment ? saved(params, kMapOffset, slot - 1, member) : after_first;
     if (!is_last) job.target = none;
   } else {
     job.silent_chunks = end - job.first_chunk;
@@ -82,7 +87,6 @@ __device__ __forceinline__ void narrow_to_chunks(Job& job, const Params& params,
     job.first_chunk += begin;
     job.source = {Endpoint::kHandOver, static_cast<int>(blockIdx.x) - params.call.team};
   }
-  job.silent_chunks = min(job.silent_chunks, job.chunks);
 }
 
 }  // namespace pla::prefill

@@ -1,168 +1,151 @@
-// The kernel between the two passes of a planned call: joins the segments of each split head.
+// The kernel between the two passes of a planned call: takes each head's state through its segments' maps.
 //
-// After warm-ups, it compares each with the state that the segment before reached. If all agree, it stores the final
-// state. If not, the pool is still untouched, and the second pass runs the whole head again. That catches whatever the
-// gates cannot tell: a huge state or huge values earlier on, NaN, and keys that carry KDA's state between channels.
-//
-// After maps, it chains them: a block takes 16 rows of a head through S <- S M + N, and a warp 16 columns of those.
+// A block takes a slice of 16 rows through S <- S M + N, and a warp 16 columns of those, with each factor as a high and
+// a low tf32 part. Thread 0 requests the matrices M ahead, into a ring, and the block meets once for each.
 #pragma once
 
 #include "prefill/jobs.cuh"
-#include "prefill/state.cuh"
 #include "ptx/launch.cuh"
 
 namespace pla::prefill {
 
 constexpr int kJoinThreads = 32 * kStateWarps;
+constexpr int kJoinStages = 3;
 
-// Two runs that agree still differ by their fp16 roundings.
-constexpr float kSketchTolerance = 0x1p-8f;
+// The padding spreads the rows over the banks.
+using Slice = float[kTile][kHeadDim + 4];
 
-__device__ __forceinline__ bool agree(const Sketch& reached, const Sketch& warmed_up) {
-  // The bits of a magnitude order as it does, with NaN last.
-  uint32_t largest = 0, difference = 0;
+struct JoinShared {
+  SavedState matrices[kJoinStages];
+  Slice slices[2];
+  int2 chains[kMostBlocks];  // the first and the last slot of each split that has a map
+  int chain_count;
+  ptx::Barrier loaded[kJoinStages];
+};
+
+// A lane's four columns of its two rows of a slice.
+struct SlicePart {
+  float4 rows[2];
+
+  __device__ __forceinline__ static int column() { return warp_index() * kTile + lane_index() % 4 * 4; }
+
+  __device__ __forceinline__ void load(const auto* slice) {
 #pragma unroll
-  for (int i = 0; i < kStateWarps; ++i) {
-    const float truth = reached.sums[32 * i + lane_index()], guess = warmed_up.sums[32 * i + lane_index()];
-    largest = max(largest, __float_as_uint(truth) & INT32_MAX);
-    difference = max(difference, __float_as_uint(truth - guess) & INT32_MAX);
-  }
-  const float bound = kSketchTolerance * warp_max(__uint_as_float(largest));
-  return warp_max(__uint_as_float(difference)) <= bound && isfinite(bound);
-}
-
-__device__ __forceinline__ void verify_warm_ups(const Params& params, const Split& split, int index, int member) {
-  const PrefillArguments& call = params.call;
-  Workspace& workspace = params.workspace();
-  const int warp = warp_index();
-  const int2 initial = fetch_row(call.initial, split.sequence), final = fetch_row(call.final, split.sequence);
-  State state;
-  load_as<float>(state, params.saved_states, saved(params, kOfSplit, index, member).index, 0, warp * kTile);
-  state.exponent = 0;
-
-  bool all_agree = true;
-#pragma unroll 2
-  for (int segment = warp; segment < split.segments; segment += kStateWarps) {
-    const int block = (split.first_slot + segment) * call.team + member;
-    all_agree &= agree(workspace.reached[block], workspace.warmed_up[block]);
-  }
-  const int row = decode_row(final, call.final);
-  if (!__syncthreads_and(all_agree)) workspace.rejected[index * call.team + member] = true;
-  else if (row != kNoRow && decode_row(initial, call.initial) != kNoRow)
-    store_state(state, call.final.pool, row, split.team * call.team + member, warp * kTile);
-}
-
-// Four floats of padding spread a tile's rows over the banks.
-using JoinedRows = float[kTile][kHeadDim + 4];
-
-// A lane's part of a warp's columns of a map. The warp's two products take its even and its odd columns.
-struct MapColumns {
-  float2 matrix[kHeadDim / 4];
-  float4 offset[2];
-
-  __device__ __forceinline__ MapColumns(const float* matrices, const float* offsets) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 4; ++i)
-      matrix[i] = *reinterpret_cast<const float2*>(matrices + (4 * i + lane % 4) * kHeadDim + lane / 4 * 2);
-#pragma unroll
-    for (int strip = 0; strip < 2; ++strip) offset[strip] = *reinterpret_cast<const float4*>(offsets + strip * 8 * kHeadDim);
+    for (int i = 0; i < 2; ++i) rows[i] = reinterpret_cast<const float4&>(slice[tile_row(2 * i)][column()]);
   }
 
-  // Each factor is a high and a low tf32 part.
-  __device__ __forceinline__ void apply(const JoinedRows& rows, float4 (&result)[2]) const {
-    const int lane = lane_index();
-    const auto low = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000); };
-    float sums[2][3][4] = {{{offset[0].x, offset[0].z, offset[1].x, offset[1].z}},
-                           {{offset[0].y, offset[0].w, offset[1].y, offset[1].w}}};
+  __device__ __forceinline__ void store(auto* slice) const {
 #pragma unroll
-    for (int step = 0; step < kHeadDim / 8; ++step) {
-      float left[4], left_low[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        left[i] = rows[lane / 4 + i % 2 * 8][8 * step + lane % 4 + i / 2 * 4];
-        left_low[i] = low(left[i]);
-      }
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const float top = odd ? matrix[2 * step].y : matrix[2 * step].x;
-        const float bottom = odd ? matrix[2 * step + 1].y : matrix[2 * step + 1].x;
-        ptx::mma_tf32(sums[odd][0], left, top, bottom);
-        ptx::mma_tf32(sums[odd][1], left_low, top, bottom);
-        ptx::mma_tf32(sums[odd][2], left, low(top), low(bottom));
-      }
-    }
-    const auto sum = [&](int odd, int i) { return sums[odd][0][i] + (sums[odd][1][i] + sums[odd][2][i]); };
-#pragma unroll
-    for (int strip = 0; strip < 2; ++strip)
-      result[strip] = {sum(0, 2 * strip), sum(1, 2 * strip), sum(0, 2 * strip + 1), sum(1, 2 * strip + 1)};
+    for (int i = 0; i < 2; ++i) reinterpret_cast<float4&>(slice[tile_row(2 * i)][column()]) = rows[i];
   }
 };
 
-// Replaces each N by the state after its segment.
-__device__ __forceinline__ void chain_maps(const Params& params, const Split& split, int index, int member, int slice) {
-  alignas(16) __shared__ JoinedRows rows[2];
-  const int lane = lane_index(), first_column = warp_index() * kTile, row = lane / 4;
-  const int column = first_column + lane % 4 * 4, own = (slice * kTile + row) * kHeadDim + column;
-  const auto state = [&](Saved kind, int slot) -> float* {
-    return params.workspace().states[saved(params, kind, slot, member).index];
-  };
-  const auto map = [&](int slot) { return MapColumns(state(kMapMatrix, slot) + first_column, state(kMapOffset, slot) + own); };
-
-  const int last = split.first_slot + split.segments - 2;
-  float4 result[2];
+// The warp's two products take its even and its odd columns.
+__device__ __forceinline__ SlicePart apply_map(const Slice& slice, const SavedState& matrix, const SlicePart& offset) {
+  const int lane = lane_index(), column = warp_index() * kTile + lane / 4 * 2;
+  const auto low = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000); };
+  float sums[2][3][4] = {};
+#pragma unroll 4
+  for (int first = 0; first < kHeadDim; first += 8) {
+    float left[4], left_low[4];
 #pragma unroll
-  for (int strip = 0; strip < 2; ++strip)
-    result[strip] = *reinterpret_cast<const float4*>(state(kOfSplit, index) + own + strip * 8 * kHeadDim);
-  MapColumns next = map(split.first_slot);
-  __syncthreads();  // the block's previous slice has been read
-#pragma unroll 1
-  for (int slot = split.first_slot; slot <= last; ++slot) {
+    for (int i = 0; i < 4; ++i) {
+      left[i] = slice[lane / 4 + i % 2 * 8][first + lane % 4 + i / 2 * 4];
+      left_low[i] = low(left[i]);
+    }
+    const float2 tops = reinterpret_cast<const float2&>(matrix[first + lane % 4][column]);
+    const float2 bottoms = reinterpret_cast<const float2&>(matrix[first + lane % 4 + 4][column]);
 #pragma unroll
-    for (int strip = 0; strip < 2; ++strip) reinterpret_cast<float4&>(rows[slot % 2][row + 8 * strip][column]) = result[strip];
-    const MapColumns current = next;
-    if (slot < last) next = map(slot + 1);
-    __syncthreads();
-    current.apply(rows[slot % 2], result);
-#pragma unroll
-    for (int strip = 0; strip < 2; ++strip)
-      *reinterpret_cast<float4*>(state(kMapOffset, slot) + own + strip * 8 * kHeadDim) = result[strip];
+    for (int odd = 0; odd < 2; ++odd) {
+      const float top = odd ? tops.y : tops.x, bottom = odd ? bottoms.y : bottoms.x;
+      ptx::mma_tf32(sums[odd][0], left, top, bottom);
+      ptx::mma_tf32(sums[odd][1], left_low, top, bottom);
+      ptx::mma_tf32(sums[odd][2], left, low(top), low(bottom));
+    }
   }
+  const auto sum = [&](int odd, int i) { return sums[odd][0][i] + (sums[odd][1][i] + sums[odd][2][i]); };
+  SlicePart result;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float4 n = offset.rows[i];
+    result.rows[i] = {n.x + sum(0, 2 * i), n.y + sum(1, 2 * i), n.z + sum(0, 2 * i + 1), n.w + sum(1, 2 * i + 1)};
+  }
+  return result;
 }
 
+// Walks the block's maps: those of each of its slices in turn.
+struct MapCursor {
+  const JoinShared& shared;
+  int item, slot;
+
+  __device__ __forceinline__ MapCursor(const JoinShared& shared, int first) : shared(shared), item(first) { open(); }
+  __device__ __forceinline__ bool done() const { return item >= shared.chain_count * kStateWarps; }
+  __device__ __forceinline__ int2 chain() const { return shared.chains[item / kStateWarps]; }
+  __device__ __forceinline__ void open() { slot = done() ? 0 : chain().x; }
+
+  __device__ __forceinline__ void advance(int items) {
+    if (++slot < chain().y) return;
+    item += items;
+    open();
+  }
+};
+
+__device__ __forceinline__ void list_chains(JoinShared& shared, const Workspace& workspace, int splits) {
+  int count = 0;
+  for (int index = lane_index(); index - lane_index() < splits; index += 32) {
+    const Split split = index < splits ? read_plan(workspace.splits[index]) : Split{};
+    const bool has_map = split.by_maps && split.segments > 1;
+    const uint32_t lanes = __ballot_sync(kAllLanes, has_map), earlier = (1u << lane_index()) - 1;
+    if (has_map) shared.chains[count + __popc(lanes & earlier)] = {split.first_slot, split.first_slot + split.segments - 1};
+    count += __popc(lanes);
+  }
+  shared.chain_count = count;
+}
+
+// Replaces each N by the state after its segment.
 __global__ __launch_bounds__(kJoinThreads) void join_kernel(const __grid_constant__ Params params) {
-  __shared__ Split splits[kMostBlocks];
-  __shared__ int chained[kMostBlocks], chained_count;
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<JoinShared*>(shared_bytes);
   ptx::release_dependents();
-  const Workspace& workspace = params.workspace();
+  Workspace& workspace = params.workspace();
   const Share share = read_plan(workspace.shares[1][0]);
-  if (!share.cuts_any) {
+  if (!share.has_maps) {
     if (blockIdx.x == 0) ptx::wait_for_earlier_kernels();  // so that this kernel ends after them
     return;
   }
-
-  if (threadIdx.x < share.splits) splits[threadIdx.x] = read_plan(workspace.splits[threadIdx.x]);
-  __syncthreads();
-  if (warp_index() == 0) {
-    int count = 0;
-    for (int index = lane_index(); index - lane_index() < share.splits; index += 32) {
-      const bool has_maps = index < share.splits && splits[index].by_maps && splits[index].segments > 1;
-      const uint32_t lanes = __ballot_sync(kAllLanes, has_maps);
-      if (has_maps) chained[count + __popc(lanes & (1u << lane_index()) - 1)] = index;
-      count += __popc(lanes);
-    }
-    chained_count = count;
-  }
+  if (threadIdx.x < kJoinStages) shared.loaded[threadIdx.x].init(1);
+  if (warp_index() == 0) list_chains(shared, workspace, share.splits);
+  ptx::fence_async_proxy();
   __syncthreads();
   ptx::wait_for_earlier_kernels();
 
-  const int slot = blockIdx.x / params.call.team, member = blockIdx.x % params.call.team;
-  if (slot < share.splits && !splits[slot].by_maps && splits[slot].segments)
-    verify_warm_ups(params, splits[slot], slot, member);
-#pragma unroll 1
-  for (int item = params.slots - 1 - slot; item < chained_count * kStateWarps; item += params.slots) {
-    const int index = chained[item / kStateWarps];
-    chain_maps(params, splits[index], index, member, item % kStateWarps);
+  const auto state = [&](Saved kind, int slot) -> SavedState& {
+    return workspace.states[saved(params, kind, slot, blockIdx.x % params.call.team).index];
+  };
+  MapCursor current(shared, blockIdx.x / params.call.team), ahead = current;
+  const auto request = [&](int stage) {
+    if (warp_index() > 0 || ahead.done()) return;
+    if (ptx::elect_one()) {
+      shared.loaded[stage].expect_bytes(sizeof(SavedState));
+      ptx::tma_load(shared.matrices[stage], state(kMapMatrix, ahead.slot), sizeof(SavedState), shared.loaded[stage]);
+    }
+    shared.loaded[stage].arrive_as_warp();
+    ahead.advance(params.slots);
+  };
+  for (int stage = 0; stage < kJoinStages - 1; ++stage) request(stage);
+
+  SlicePart part, offset;
+  for (uint32_t count = 0; !current.done(); ++count, current.advance(params.slots)) {
+    const int first_row = current.item % kStateWarps * kTile;
+    auto* const offsets = state(kMapOffset, current.slot) + first_row;
+    offset.load(offsets);
+    if (current.slot == current.chain().x) part.load(state(kMapMatrix, current.chain().y) + first_row);
+    part.store(shared.slices[count % 2]);
+    __syncthreads();
+    request((count + kJoinStages - 1) % kJoinStages);
+    shared.loaded[count % kJoinStages].wait(count / kJoinStages % 2);
+    part = apply_map(shared.slices[count % 2], shared.matrices[count % kJoinStages], offset);
+    part.store(offsets);
   }
 }
 

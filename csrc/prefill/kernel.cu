@@ -113,10 +113,10 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   };
   if (Config::kPlanned && call.workspace) {
     const int blocks = params.slots * call.team;
-    chain.launch<plan_kernel<Config::kRule>>(1, kPlanThreads);
+    chain.launch<plan_kernel<Config::kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
     scan(blocks);
     if (!call.batch_invariant) {
-      chain.launch<join_kernel>(blocks, kJoinThreads);
+      chain.launch<join_kernel, sizeof(JoinShared)>(blocks, kJoinThreads);
       params.pass = 1;
       scan(blocks);
     }
@@ -157,7 +157,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                    .group = static_cast<uint32_t>(call.value_heads / call.heads),
                    .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
                    .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype),
-                   .saved_states = {call.workspace, kFloat32, {kHeadDim * kHeadDim, 0, kHeadDim, 1}},
+                   .saved_states = {call.workspace, kFloat32, {sizeof(SavedState) / sizeof(float), 0, std::extent_v<SavedState, 1>, 1}},
                    .teams = static_cast<uint32_t>(call.value_heads / call.team),
                    .slots = static_cast<uint32_t>(std::min(call.multiprocessors, kMostBlocks) / call.team)};
 

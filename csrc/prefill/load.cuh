@@ -53,11 +53,12 @@ struct Supplier<Config> {
     }
     store_output(params, shared, turn, finished);
     request_values(params, shared, turn);
+    const GateRequest gates(params, chunk.box);
     if (turn.count > 0) {
       const Turn<Config> previous = {turn.count - 1};
       shared.coupled[previous.stage()].wait(previous.phase());  // the gates' space is free
     }
-    if (chunk.length) request_gates(shared.ring.space, params, chunk.box, loaded);
+    if (chunk.length) gates.deliver(shared.ring.space, loaded);
     loaded.arrive_as_warp();
   }
 };

@@ -11,7 +11,7 @@ namespace pla::prefill {
 template <typename Config>
 __device__ __forceinline__ bool take_orders(const Params& params, Shared<Config>& shared) {
   const PrefillArguments& call = params.call;
-  Orders orders = {.redone_unit = -1};
+  Orders orders = {.redone_split = -1};
   if (!Config::kPlanned || !call.workspace) {
     orders.share = share_in_turn(blockIdx.x, gridDim.x, call.sequences * call.value_heads * Config::kBlocksPerHead);
     if constexpr (Config::kLoadsRecords) ptx::wait_for_earlier_kernels();
@@ -24,23 +24,19 @@ __device__ __forceinline__ bool take_orders(const Params& params, Shared<Config>
     if (params.pass == 0) {
       ptx::release_dependents();
       if (share.end.part < 0) {
-        const Split split = read_plan(workspace.splits[share.end.unit + share.splits]);
+        const Split& split = share.last;
         orders.warm_up_chunks = count_warm_up_chunks<Config::kRule, Config::kThreads / 32>(
-            params, split.sequence, split.team * call.team + member,
+            params, split.begin, split.team * call.team + member,
             split.first_chunks + ~share.end.part * split.segment_chunks, shared.values);
       }
     } else {
       // The last slots are the likeliest to have no segment.
       const int redone = params.slots - 1 - slot;
-      const bool has_segment = share.end.part < 0, may_redo = share.cuts_any && redone < share.splits;
+      const bool has_segment = share.end.part < 0, may_redo = share.has_warm_ups && redone < share.splits;
       // One block always waits, so that the stream's next kernel does.
       if (has_segment || may_redo || blockIdx.x == gridDim.x - 1) ptx::wait_for_earlier_kernels();
-      if (may_redo && __ldcg(&workspace.rejected[redone * call.team + member])) {
-        const Split split = read_plan(workspace.splits[redone]);
-        orders.redone_unit = split.sequence * params.teams + split.team;
-      } else if (!has_segment) {
-        return false;
-      }
+      if (may_redo && __ldcg(&workspace.rejected[redone * call.team + member])) orders.redone_split = redone;
+      else if (!has_segment) return false;
     }
   }
   if (threadIdx.x == 0) shared.orders = orders;

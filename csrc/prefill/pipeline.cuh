@@ -23,6 +23,7 @@ struct Config {
   static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
   static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
   static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
+  static constexpr bool kInvertConverts = kRule == kGdn && kScanGroups == 2;  // it helps the one prepare group
   static constexpr int kPrepareGroups = kRule == kKda ? 0 : 3 - kScanGroups;
   static constexpr int kGroups = 1 + kPrepareGroups + kScanGroups;
   static constexpr int kThreads = kGroups * kGroupThreads;
@@ -127,7 +128,7 @@ struct Shared {
   __device__ __forceinline__ void init_barriers(int stage) {
     loaded[stage].init(1);
     coupled[stage].init(Config::kMakesRecords ? kStrips : kGroupWarps);
-    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps);
+    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps + Config::kInvertConverts * kInvertWarps);
     inverted[stage].init(Config::kMakesRecords ? kInvertWarps + kStrips : Config::kInverts ? kInvertWarps : 1);
     diagonal_inverted[stage].init(1);
     scanned[stage].init(kGroupWarps * Config::kScanGroups);

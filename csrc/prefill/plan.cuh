@@ -12,6 +12,8 @@
 // Each lane tries a span, and the one that finishes soonest wins.
 #pragma once
 
+#include "prefill/jobs.cuh"
+#include "prefill/state.cuh"
 #include "prefill/survey.cuh"
 #include "ptx/launch.cuh"
 
@@ -19,14 +21,14 @@ namespace pla::prefill {
 
 // What splits add up to, or those before one.
 struct Totals {
-  int line_cost, warm_up_slots, map_slots, tail;
+  int line_cost, own_slots, second_slots, tail;
 };
 
 struct PlanShared {
   int line[kMostPlannedSequences + 1];  // a sequence's tokens, and then where its first unit starts, over the teams
   LongSequence sequences[kMostBlocks];
   LongUnit units[kMostBlocks];
-  Cut cuts[kMostBlocks];
+  Split splits[kMostBlocks];
   Totals before[kMostBlocks + 1];
   int warp_sums[kPlanWarps][3];
 
@@ -79,15 +81,16 @@ class Planner {
       : params_(params), call_(params.call), shared_(shared), teams_(params.teams), slots_(params.slots) {}
 
   __device__ __forceinline__ void run() {
-    if (!measure_sequences()) return deal_in_turn();
+    if (!measure_sequences() || is_even()) return deal_in_turn();
     line_up_short_units();
+    if (blockIdx.x) return save_initial_state(blockIdx.x - 1);
     if (splits_) {
       classify_long_units();
       choose_span();
       cut_long_units();
     }
-    if (threadIdx.x < slots_) write_first_pass(threadIdx.x);
-    if (const uint32_t slot = kPlanThreads - 1 - threadIdx.x; slot < slots_) write_second_pass(slot);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < 2 * slots_; i += kPlanThreads) write_share(i >= slots_, i - (i >= slots_) * slots_);
   }
 
  private:
@@ -97,6 +100,7 @@ class Planner {
   const int teams_, slots_;
   int span_, most_chunks_ = 0, splits_ = 0, short_cost_;
   Totals totals_ = {};
+  bool has_warm_ups_ = false;
 
   __device__ __forceinline__ static int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
 
@@ -123,15 +127,21 @@ class Planner {
     return true;
   }
 
+  // Whether units that are dealt out in turn finish about as soon. They need no hand-over, and share memory pages.
+  __device__ __forceinline__ bool is_even() {
+    span_ = divide_up(shared_.sums.cost * teams_, slots_);
+    const int rounds = divide_up(call_.sequences * teams_, slots_);
+    return int64_t{rounds} * job_cost(shared_.sums.most_chunks) <= span_ + span_ / 32 + kJobCost;
+  }
+
   __device__ __forceinline__ void deal_in_turn() {
-    if (threadIdx.x >= slots_) return;
+    if (blockIdx.x || threadIdx.x >= slots_) return;
     params_.workspace().shares[0][threadIdx.x] = share_in_turn(threadIdx.x, slots_, call_.sequences * teams_);
     params_.workspace().shares[1][threadIdx.x] = share_in_turn(0, 1, 0);
   }
 
   // A unit is long if it takes more than an even share of all the work. So there are fewer of them than slots.
   __device__ __forceinline__ void line_up_short_units() {
-    span_ = divide_up(shared_.sums.cost * teams_, slots_);
     most_chunks_ = call_.batch_invariant ? INT32_MAX : max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1);
     const int each = divide_up(call_.sequences, kPlanThreads);
     const int first = threadIdx.x * each, stop = min(first + each, call_.sequences);
@@ -152,7 +162,7 @@ class Planner {
         own[0] += job_cost(chunks_of(tokens));
       } else {
         const int2 begin = fetch_offset(call_, n), row = fetch_row(call_.initial, n);
-        shared_.sequences[own[1]++] = {n, decode_offset(begin, call_), tokens, decode_row(row, call_.initial) == kNoRow};
+        shared_.sequences[own[1]++] = {n, decode_offset(begin, call_), tokens, decode_row(row, call_.initial)};
       }
     }
     if (threadIdx.x == 0) shared_.line[call_.sequences] = all[0];
@@ -162,17 +172,21 @@ class Planner {
     __syncthreads();
   }
 
+  __device__ __forceinline__ void save_initial_state(uint32_t index) {
+    if (threadIdx.x >= 32 * kStateWarps) return;
+    params_.workspace().sketches[index][threadIdx.x] = kNoSketch;
+    if (index >= splits_ * call_.team || !call_.initial.pool.data) return;
+    const int row = shared_.sequences[index / call_.value_heads].row, first_channel = warp_index() * kTile;
+    if (row == kNoRow) return;
+    State state;
+    load_state(state, call_.initial.pool, row, index % call_.value_heads, first_channel);
+    store_as<float>(state, params_.saved_states, saved(params_, kInitial, 0, index).index, 0, first_channel);
+  }
+
   // A warm-up is extra work of its own length, and maps are extra work of about the span.
   __device__ __forceinline__ void classify_long_units() {
     auto& sums = shared_.sums;
     survey<kRule>(params_, shared_.sequences, splits_ * call_.team, sums.rates);
-    if (call_.checkpoint_entries) {
-      __syncthreads();
-      for (int n = warp_index(); n * teams_ < splits_; n += kPlanWarps) {
-        if (!overwrites_start(call_, shared_.sequences[n].index)) continue;
-        for (int head = lane_index(); head < call_.value_heads; head += 32) sums.rates[n * call_.value_heads + head] = {};
-      }
-    }
     __syncthreads();
 
     LongUnit unit = {};
@@ -218,14 +232,14 @@ class Planner {
         const LongUnit unit = shared_.units[index];
         const Cut cut = cut_to_fit(unit, span);
         own.line_cost += cut.line_cost;
-        own.warm_up_slots += unit.most_segments ? 0 : cut.segments;
+        own.own_slots += cut.slots;
         own.tail = max(own.tail, cut.tail);
       }
       atomicAdd(&sums.line_cost, own.line_cost);
-      atomicAdd(&sums.warm_up_slots, own.warm_up_slots);
+      atomicAdd(&sums.own_slots, own.own_slots);
       atomicMax(&sums.tail, own.tail);
       __syncthreads();
-      const bool fits = sums.warm_up_slots + divide_up(sums.line_cost + short_cost_, span) <= slots_;
+      const bool fits = sums.own_slots + divide_up(sums.line_cost + short_cost_, span) <= slots_;
       const int time = span + (fits ? sums.tail : kNever);
       const int best = __ffs(__ballot_sync(kAllLanes, time == __reduce_min_sync(kAllLanes, time))) - 1;
       high = __shfl_sync(kAllLanes, span, best);
@@ -239,87 +253,81 @@ class Planner {
     const LongUnit unit = index < splits_ ? shared_.units[index] : LongUnit{};
     const Cut cut = index < splits_ ? cut_to_fit(unit, span_) : Cut{};
     const bool by_maps = unit.most_segments;
-    int own[3] = {cut.line_cost, by_maps ? 0 : cut.segments, by_maps ? cut.segments : 0}, all[3];
+    int own[3] = {cut.line_cost, cut.slots, by_maps ? cut.segments : 0}, all[3];
     sum_earlier(own, all, shared_);
     totals_ = {all[0], all[1], all[2]};
     if (index < splits_) {
-      shared_.cuts[index] = cut;
+      const LongSequence sequence = shared_.sequences[index / teams_];
       shared_.before[index] = {own[0], own[1], own[2]};
-      params_.workspace().splits[index] = {shared_.sequences[index / teams_].index, static_cast<int>(index % teams_),
-                                           cut.first_chunks, cut.segment_chunks, cut.segments, by_maps ? own[2] : own[1],
-                                           by_maps};
+      params_.workspace().splits[index] = shared_.splits[index] = {.sequence = sequence.index,
+                                                                   .team = static_cast<int>(index % teams_),
+                                                                   .begin = sequence.row == kNoRow ? -1 : sequence.begin,
+                                                                   .first_chunks = cut.first_chunks,
+                                                                   .segment_chunks = cut.segment_chunks,
+                                                                   .segments = cut.segments,
+                                                                   .first_slot = by_maps ? own[2] : own[1],
+                                                                   .by_maps = by_maps && cut.segments};
     }
-    __syncthreads();
+    has_warm_ups_ = __syncthreads_or(!by_maps && cut.segments);
   }
 
-  // The splits' jobs come first, and then the short units, sequence by sequence.
+  __device__ __forceinline__ int find_split(int x, int Totals::* total) const {
+    return find_last(splits_, x, [&](int i) { return shared_.before[i].*total; });
+  }
+
+  // The splits' first chunks come first, and then the short units, sequence by sequence.
   __device__ __forceinline__ Place locate(int time) const {
     const int end = totals_.line_cost + short_cost_;
-    uint32_t offset = min(time, end - 1);
-    int cost, chunk_cost = kChunkCost;
+    uint32_t offset = min(time, end - 1), cost;
     Place place = {};
     if (offset < totals_.line_cost) {
-      const int index = find_last(splits_, offset, [&](int i) { return shared_.before[i].line_cost; });
-      const Cut& cut = shared_.cuts[index];
+      const int index = find_split(offset, &Totals::line_cost);
       place.unit = index - splits_;
       offset -= shared_.before[index].line_cost;
-      cost = job_cost(cut.first_chunks);
-      if (offset >= cost) {
-        offset -= cost;
-        cost = map_cost(cut.segment_chunks);
-        chunk_cost = kSilentCost;
-        place.part = 1 + offset / cost;
-      }
+      cost = job_cost(shared_.splits[index].first_chunks);
     } else {
       offset -= totals_.line_cost;
       const int n = find_last(call_.sequences, offset, [&](int i) { return shared_.line[i] * teams_; });
       offset -= shared_.line[n] * teams_;
       cost = shared_.line[n + 1] - shared_.line[n];
       place.unit = n * teams_ + offset / cost;
+      offset %= cost;
     }
-    place.chunk = time >= end ? kWholeJob : chunk_at(offset % cost, cost, chunk_cost);
+    place.chunk = time >= end ? kWholeJob : chunk_at(offset, cost);
     return place;
   }
 
-  __device__ __forceinline__ Share empty_share() const {
-    return {{1}, {0}, 1, most_chunks_, splits_, totals_.warm_up_slots + totals_.map_slots > 0};
-  }
-
-  __device__ __forceinline__ Share segment_share(int slot, int Totals::* slots) const {
-    const int index = find_last(splits_, slot, [&](int i) { return shared_.before[i].*slots; });
-    Share share = empty_share();
-    share.begin = share.end = {index - splits_, ~(slot - shared_.before[index].*slots), 0};
-    share.end.chunk = kWholeJob;
-    return share;
-  }
-
-  __device__ __forceinline__ void write_first_pass(int slot) {
-    Share share = empty_share();
-    const int time = (slot - totals_.warm_up_slots) * span_;
-    if (time < 0) {
-      share = segment_share(slot, &Totals::warm_up_slots);
-    } else if (time < totals_.line_cost + short_cost_) {
-#pragma unroll 1
-      for (int end = 0; end < 2; ++end) {
-        share.begin = share.end;
-        share.end = locate(time + end * span_);
+  __device__ __forceinline__ void write_share(int pass, int slot) {
+    Share share = {{1}, {0}, 1, most_chunks_, splits_, totals_.second_slots > 0, has_warm_ups_};
+    const auto slots = pass ? &Totals::second_slots : &Totals::own_slots;
+    const int taken = pass ? totals_.second_slots : totals_.own_slots, time = (slot - taken) * span_;
+    if (slot < taken) {
+      const int index = find_split(slot, slots), rank = slot - shared_.before[index].*slots;
+      const Split& split = shared_.splits[index];
+      int first = ~rank, last = ~rank;
+      if (split.by_maps && !pass) {
+        const int in_slot = maps_in_slot(split.segment_chunks, span_);
+        first = rank ? 1 + (rank - 1) * in_slot : kFirstChunks;
+        last = min(rank * in_slot, 2 * (split.segments - 1));
       }
+      share.begin = {index - splits_, first, 0};
+      share.end = {index - splits_, last, kWholeJob};
+      share.step = 0;
+    } else if (!pass && time < totals_.line_cost + short_cost_) {
+      share.begin = locate(time);
+      share.end = locate(time + span_);
     }
-    params_.workspace().shares[0][slot] = share;
-  }
-
-  __device__ __forceinline__ void write_second_pass(int slot) {
-    params_.workspace().shares[1][slot] =
-        slot < totals_.map_slots ? segment_share(slot, &Totals::map_slots) : empty_share();
+    if (share.end.unit < 0) share.last = shared_.splits[share.end.unit + splits_];
+    params_.workspace().shares[pass][slot] = share;
   }
 };
 
 template <Rule kRule>
-__global__ __launch_bounds__(kPlanThreads) void plan_kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kPlanThreads, 1) void plan_kernel(const __grid_constant__ Params params) {
   __shared__ PlanShared shared;
   ptx::release_dependents();
   Workspace& workspace = params.workspace();
-  if (const int block = kPlanThreads - 1 - threadIdx.x; block < kMostBlocks) {
+  if (const int block = kPlanThreads - 1 - threadIdx.x; !blockIdx.x && block < kMostBlocks) {
     for (int& flag : workspace.handed_over[block]) flag = 0;
     workspace.rejected[block] = 0;
   }

@@ -4,8 +4,7 @@
 // the invert role is at work. Warp w owns tokens 16 w to 16 w + 15 of the products.
 #pragma once
 
-#include "prefill/pipeline.cuh"
-#include "prefill/rescale.cuh"
+#include "prefill/convert.cuh"
 
 namespace pla::prefill {
 
@@ -106,44 +105,6 @@ __device__ __forceinline__ void publish_triangles(Products& key_products, Produc
   }
 }
 
-// Rewrites K, and with kQueries Q, as fp16. A step is half a panel's row for each lane.
-// The warps with fewer tiles of the triangles take more steps.
-template <typename Element, bool kQueries>
-__device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp) {
-  constexpr uint32_t kFirstSteps = kQueries ? 0x0a050200 : 0x04010000, kSteps = kQueries ? 16 : 8;
-  const uint32_t lane = ptx::opaque(lane_index());
-  const uint32_t stop = __funnelshift_rc(kFirstSteps, kSteps, 8 * warp + 8) & 0xff;
-  uint32_t step = kFirstSteps >> 8 * warp & 0xff;
-  if (!kQueries && step == stop) return;
-
-  // The tiles are blocks of 32 rows: K's two and Q's two, for each panel.
-  const auto block = [](uint32_t at) { return kQueries ? at / 2 : at / 4 * 4 + at / 2 % 2; };
-  const auto offset = [&](uint32_t at) { return block(at) * 32 * kRowBytes + (Panel::offset(lane, 0) ^ at % 2 * 64); };
-  const auto piece = [&](uint32_t first, int i) -> uint4& {
-    return *reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(&tiles) + (first ^ 16 * i));
-  };
-  const auto shrink_of = [&](uint32_t at) -> uint32_t { return coefficients.shrink[block(at) % 4 * 32 + lane]; };
-
-  // Each piece is read a step ahead.
-  uint32_t current = offset(step), shrink = shrink_of(step);
-  uint4 pieces[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) pieces[i] = piece(current, i);
-#pragma unroll 1
-  for (bool more = true; more;) {
-    more = ++step < stop;
-    const uint32_t next = offset(step), pair = shrink * 0x10001;
-    shrink = shrink_of(step);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto convert = [&](uint32_t raw) { return shrunk_to_half<Element>(raw, pair); };
-      piece(current, i) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
-      if (more) pieces[i] = piece(next, i);
-    }
-    current = next;
-  }
-}
-
 template <typename Config, bool kOutputs>
 __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& shared, Turn<Config> turn, uint32_t group,
                                         int warp) {
@@ -185,7 +146,7 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
     publish_triangles<kDelta, kOutputs>(key_products, query_products, coefficients, shared.ring.triangles(turn), warp);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Element, kOutputs>(tiles, coefficients, warp);
+  convert_rows<Config, kOutputs>(tiles, coefficients, warp);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }

@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_
     if (span.length >= 0) {
       const Box box = box_at(span.token, span.length, head, 0);
       if (ptx::elect_one()) request_tiles(shared.readout, params, box, head / params.group, true, shared.loaded);
-      request_gates(shared.space, params, box, shared.loaded);
+      GateRequest(params, box).deliver(shared.space, shared.loaded);
     }
     shared.loaded.arrive_as_warp();
   }
@@ -79,8 +79,11 @@ __global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_
   if (warp > kInvertWarps) return;
   Triangles& triangles = shared.space.tiles.triangles;
   if (warp > 0) {
-    invert(triangles, warp);
-    ptx::sync_threads(kInvertBarrier, 32 * kInvertWarps);
+    if (warp == 1) invert_diagonal_tiles(triangles);
+    ptx::sync_threads(kFirstPrepareBarrier + 1, 32 * kInvertWarps);
+    if (warp > 1) invert_tile_rows(triangles, warp);
+    ptx::fence_async_proxy();
+    ptx::sync_threads(kFirstPrepareBarrier + 1, 32 * kInvertWarps);
   }
   if (warp <= 1 && ptx::elect_one()) {
     if (warp == 0) {

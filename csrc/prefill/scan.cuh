@@ -43,8 +43,21 @@ struct WarpRows {
   int index;  // among the kStateWarps of a head
 
   __device__ __forceinline__ int first_channel() const { return index * kTile; }
-  __device__ __forceinline__ float& sum(Sketch& sketch) const { return sketch.sums[32 * index + lane_index()]; }
 };
+
+// The segment before a cut and the warm-up after it each swap a sketch of their state in. The later one compares.
+// That catches whatever the gates cannot tell: a huge state or huge values earlier on, NaN, and keys that carry KDA's
+// state from channel to channel.
+__device__ __forceinline__ void check_cut(const State& state, const Params& params, const Job& job, int cut,
+                                          WarpRows rows) {
+  constexpr float kTolerance = 0x1p-8f;  // two runs that agree still differ by their fp16 roundings
+  Workspace& workspace = params.workspace();
+  const float own = sketch_state(state);
+  const uint32_t other = atomicExch(&workspace.sketches[cut][32 * rows.index + lane_index()], __float_as_uint(own));
+  const float bound = kTolerance * warp_max(fabsf(own));
+  const bool agrees = fabsf(own - __uint_as_float(other)) <= bound && isfinite(bound);
+  if (other != kNoSketch && !agrees) workspace.rejected[job.verdict] = true;
+}
 
 __device__ __forceinline__ void begin_job(State& state, const Params& params, const Job& job, WarpRows rows) {
   const auto [kind, index] = job.source;
@@ -60,7 +73,7 @@ __device__ __forceinline__ void begin_job(State& state, const Params& params, co
 __device__ __forceinline__ void end_job(const State& state, const Params& params, const Job& job, WarpRows rows) {
   const auto [kind, index] = job.target;
   if (kind == Endpoint::kSketch) {
-    rows.sum(params.workspace().reached[index]) = sketch_state(state);
+    check_cut(state, params, job, index, rows);
   } else if (kind != Endpoint::kNone) {
     const View<4>& pool = kind == Endpoint::kPool ? params.call.final.pool : params.saved_states;
     store_state(state, pool, index, job.head, rows.first_channel());
@@ -127,7 +140,7 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
       if constexpr (Config::kPlanned) {
         for (int left = uniform(job.silent_chunks); left > 0; --left)
           scan_chunk<Config, false>(state, params, shared, turn, unscaled, group, warp);
-        if (job.warms_up) rows().sum(params.workspace().warmed_up[blockIdx.x]) = sketch_state(state);
+        if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
       }
       while (turn.count != end) {
         scan_chunk<Config, true>(state, params, shared, turn, unscaled, group, warp);

@@ -35,18 +35,23 @@ class Schedule {
  private:
   Shared<Config>& shared_;
   uint32_t jobs_ = 0;
-  int unit_, part_;  // of the next job. kWholeJob is the unit's last part
+  int unit_, part_;  // of the next job
   int end_ = 0, silent_end_ = 0;
 
   __device__ __forceinline__ void next_job(const Params& params) {
     Orders& orders = shared_.orders;
     Job job = {};
     for (bool found = false; !found;) {
-      if (unit_ < orders.share.begin.unit && Config::kPlanned && orders.redone_unit >= 0) {
-        unit_ = orders.redone_unit;
-        part_ = 0;
+      if (unit_ < orders.share.begin.unit && Config::kPlanned && orders.redone_split >= 0) {
+        const Split split = read_plan(params.workspace().splits[orders.redone_split]);
+        unit_ = orders.redone_split - orders.share.splits;
+        part_ = kWholeSplit;
         __syncwarp();
-        orders = {share_in_turn(unit_, 1, unit_ + 1), 0, -1};
+        orders.share.begin = {unit_, part_, 0};
+        orders.share.end = {unit_, part_, kWholeJob};
+        orders.share.step = 0;
+        orders.share.last = split;
+        orders.redone_split = -1;
         __syncwarp();
       }
       if (unit_ < orders.share.begin.unit) {
@@ -75,14 +80,15 @@ class Schedule {
     const bool is_split = Config::kPlanned && unit < 0;
     const uint32_t head_unit = static_cast<uint32_t>(unit) / Config::kBlocksPerHead;
     Split split = {static_cast<int>(head_unit / params.teams), static_cast<int>(head_unit % params.teams)};
-    if (is_split) split = read_plan(params.workspace().splits[unit + share.splits]);
-    const int n = split.sequence, part = min(part_, split.jobs_on_line() - 1);
-    const bool at_begin = unit == share.begin.unit && part == share.begin.part;
-    const int begin = at_begin ? share.begin.chunk : 0;
-    const int end = unit == share.end.unit && part == share.end.part ? share.end.chunk : kWholeJob;
-    part_ = part > 0 && !at_begin ? part - 1 : kWholeJob;
-    if (part_ == kWholeJob) unit_ -= share.step;
-    if (begin == kWholeJob || end == 0) return false;
+    if (is_split) split = unit == share.end.unit ? share.last : read_plan(params.workspace().splits[unit + share.splits]);
+    const int n = split.sequence, part = part_;
+    const int begin = unit == share.begin.unit ? share.begin.chunk : 0;
+    const int end = unit == share.end.unit ? share.end.chunk : kWholeJob;
+    if (share.step) unit_ -= share.step;
+    else if (part == share.begin.part) --unit_;
+    else --part_;
+    // A split that goes by maps has nothing on the line.
+    if (begin == kWholeJob || end == 0 || (split.by_maps && share.step)) return false;
 
     const int2 first = fetch_offset(call, n), last = fetch_offset(call, n + 1);
     const int2 initial = fetch_row(call.initial, n), final = fetch_row(call.final, n);

@@ -11,7 +11,7 @@ constexpr int kPlanThreads = 32 * kPlanWarps;
 
 struct LongSequence {
   int index, begin, tokens;
-  bool padding;
+  int row;  // of the initial pool, or kNoRow for padding
 };
 
 // Bits that a head decays by in a chunk. They are integers, so that their sums have no order.
@@ -39,7 +39,7 @@ __device__ __forceinline__ void survey(const Params& params, const LongSequence*
     const float scale = __fdividef(kChunk * Rates::kUnit / kSamples, samplers);
     // What a padded sequence's inputs hold must not matter.
 #pragma unroll
-    for (float& sum : bits) sum = (sequence.padding ? kSamples * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
+    for (float& sum : bits) sum = (sequence.row == kNoRow ? kSamples * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
   };
 
   if constexpr (kRule == kKda) {
@@ -58,20 +58,6 @@ __device__ __forceinline__ void survey(const Params& params, const LongSequence*
     atomicAdd(&rates[index].slowest, __float2int_rn(bits[0]));
     atomicAdd(&rates[index].mean, __float2int_rn(bits[0]));
   }
-}
-
-// A checkpoint may replace the state that its sequence starts from, which a rejected warm-up would need again.
-__device__ __forceinline__ bool overwrites_start(const PrefillArguments& call, int sequence) {
-  const auto address = [](const Rows& rows, int row) { return float_address(rows.pool, row * rows.pool.stride[0]); };
-  const void* start = address(call.initial, decode_row(fetch_row(call.initial, sequence), call.initial));
-  bool found = false;
-  for (int entry = lane_index(); entry < call.checkpoint_entries; entry += 32) {
-    const int row = decode_row(fetch_row(call.checkpoint, sequence, entry), call.checkpoint);
-    const View<2>& positions = call.checkpoint_positions;
-    const int position = decode_index(fetch_index(positions, offset_of(positions, sequence, entry), 0), positions.dtype);
-    found |= position > 0 && row != kNoRow && address(call.checkpoint, row) == start;
-  }
-  return __any_sync(kAllLanes, found);
 }
 
 }  // namespace pla::prefill

@@ -58,42 +58,53 @@ __device__ __forceinline__ int gate_panels(const Params& params) {
   return kHeadDim * float_bytes(params.call.g.dtype) / kRowBytes;
 }
 
-// KDA's. Called by a whole warp, which then arrives on `loaded`.
-__device__ __forceinline__ void request_gates(RecordSpace& space, const Params& params, Box box, ptx::Barrier& loaded) {
-  const PrefillArguments& call = params.call;
-  const int lane = lane_index(), tokens = box.length(), first_token = box.end - tokens, head = box.head;
-  GateTerms& gates = space.terms;
-  if (ptx::elect_one()) {
-    const int panels = gate_panels(params);
-    loaded.expect_bytes(panels * sizeof(Panel));
-#pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel)
-      ptx::tma_load(&space.tiles.g[panel], params.g_map, box.panel(panel), loaded);
-    gates.tokens = tokens;
-  }
-
-  uint32_t beta[kChunk / 32] = {};
+// KDA's gates, as a whole warp brings them. The small terms are fetched before their space is free.
+class GateRequest {
+ public:
+  __device__ __forceinline__ GateRequest(const Params& params, Box box) : params_(params), box_(box) {
+    const PrefillArguments& call = params.call;
+    const int lane = lane_index(), first_token = box.end - box.length();
 #pragma unroll
-  for (int i = 0; i < kChunk / 32; ++i) {
-    if (32 * i + lane < tokens)
-      beta[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, head));
-  }
-  if (const Gate& gate = call.gate; gate.kind != kActivated) {
-    const uint32_t a_log = fetch_float(gate.a_log, offset_of(gate.a_log, head));
-    uint32_t dt_bias[kHeadDim / 32];
+    for (int i = 0; i < kChunk / 32; ++i) {
+      if (32 * i + lane < box.length())
+        beta_[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, box.head));
+    }
+    if (call.gate.kind == kActivated) return;
+    a_log_ = fetch_float(call.gate.a_log, offset_of(call.gate.a_log, box.head));
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i)
-      dt_bias[i] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, 32 * i + lane));
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i) gates.dt_bias[32 * i + lane] = decode_float(dt_bias[i], gate.dt_bias.dtype);
-    if (lane == 0) gates.rate = fast_exp(decode_float(a_log, gate.a_log.dtype));
+      dt_bias_[i] = fetch_float(call.gate.dt_bias, offset_of(call.gate.dt_bias, box.head, 32 * i + lane));
   }
+
+  // The warp then arrives on `loaded`.
+  __device__ __forceinline__ void deliver(RecordSpace& space, ptx::Barrier& loaded) const {
+    const PrefillArguments& call = params_.call;
+    const int lane = lane_index();
+    GateTerms& terms = space.terms;
+    if (ptx::elect_one()) {
+      const int panels = gate_panels(params_);
+      loaded.expect_bytes(panels * sizeof(Panel));
+#pragma unroll 1
+      for (int panel = 0; panel < panels; ++panel)
+        ptx::tma_load(&space.tiles.g[panel], params_.g_map, box_.panel(panel), loaded);
+      terms.tokens = box_.length();
+    }
+    terms.rate = fast_exp(decode_float(a_log_, call.gate.a_log.dtype));
 #pragma unroll
-  for (int i = 0; i < kChunk / 32; ++i) {
-    const float activated = params.activation.beta(decode_float(beta[i], call.beta.dtype));
-    gates.beta[32 * i + lane] = 32 * i + lane < tokens ? activated : 0.0f;
+    for (int i = 0; i < kHeadDim / 32; ++i)
+      terms.dt_bias[32 * i + lane] = decode_float(dt_bias_[i], call.gate.dt_bias.dtype);
+#pragma unroll
+    for (int i = 0; i < kChunk / 32; ++i) {
+      const float activated = params_.activation.beta(decode_float(beta_[i], call.beta.dtype));
+      terms.beta[32 * i + lane] = 32 * i + lane < box_.length() ? activated : 0.0f;
+    }
   }
-}
+
+ private:
+  const Params& params_;
+  Box box_;
+  uint32_t beta_[kChunk / 32] = {}, dt_bias_[kHeadDim / 32] = {}, a_log_ = 0;
+};
 
 // A record comes in two parts, which stand in for the prepare and invert roles.
 template <typename Config>

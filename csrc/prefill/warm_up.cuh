@@ -7,18 +7,16 @@ namespace pla::prefill {
 
 // Called by the whole block. Returns the number of chunks, which is `cut` if the sequence's start comes first.
 template <Rule kRule, int kWarps>
-__device__ __forceinline__ int count_warm_up_chunks(const Params& params, int sequence, int head, int cut,
+__device__ __forceinline__ int count_warm_up_chunks(const Params& params, int begin, int head, int cut,
                                                     void* spare_shared) {
   constexpr int kChannels = HeadGates<kRule>::kChannels;
   constexpr int kChunkWarps = kRule == kKda ? 4 : 1, kRoundChunks = kWarps / kChunkWarps;
   constexpr int kLaneTokens = kRule == kKda ? kChunk / kChunkWarps : kChunk / 32;
-  const PrefillArguments& call = params.call;
-  const int2 offset = fetch_offset(call, sequence), row = fetch_row(call.initial, sequence);
+  if (begin < 0) return 0;  // padding
   const HeadGates<kRule> gates(params, head);
-  if (decode_row(row, call.initial) == kNoRow) return 0;
 
   auto* const sums = static_cast<float(*)[kChannels][32]>(spare_shared);
-  const int begin = decode_offset(offset, call), warp = warp_index(), lane = lane_index();
+  const int warp = warp_index(), lane = lane_index();
   float total[kChannels] = {};
   for (int done = 0;;) {
     if (const int chunk = cut - 1 - done - warp / kChunkWarps; chunk >= 0) {

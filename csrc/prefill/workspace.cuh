@@ -16,28 +16,30 @@ constexpr int kWholeJob = INT32_MAX;
 // A long unit: its first chunks, and then segments that start from a state of their own.
 struct alignas(16) Split {
   int sequence, team;
+  int begin;  // the sequence's first token, or negative for padding
   int first_chunks, segment_chunks, segments;
   int first_slot;  // of the segments, which have a slot each
   int by_maps;     // the segments start from affine maps in the second pass, rather than from a warm-up in the first
-
-  // The first chunks, and the two halves of each map. The last segment needs none.
-  __device__ __forceinline__ int jobs_on_line() const { return by_maps && segments ? 2 * segments - 1 : 1; }
 };
+
+// The jobs of a Split. After the first chunks come N and M of each segment but the last, and segment i is ~i.
+constexpr int kFirstChunks = 0, kWholeSplit = INT32_MAX;
 
 // A point on the line of jobs.
 struct Place {
   int unit;   // negative for a Split, which it counts from the last
-  int part;   // of a Split: a job on the line, or ~segment
+  int part;   // of a Split
   int chunk;  // of the job, or kWholeJob for its end
 };
 
 // A slot's work in one pass. It runs from `end` back to `begin`, and is empty if that comes later.
 struct alignas(16) Share {
   Place begin, end;
-  int step;          // between units
+  int step;          // between units, or 0 for parts of one Split
   int most_chunks;   // of a unit that is not among the splits
   int splits;        // in the plan
-  int cuts_any;      // whether any split has segments
+  int has_maps, has_warm_ups;
+  Split last;  // that of `end`, which saves a trip to memory
 };
 
 // Every `slots`-th unit, which needs no plan.
@@ -46,23 +48,24 @@ __device__ __forceinline__ Share share_in_turn(int slot, int slots, int units) {
   return {{slot}, {last, 0, kWholeJob}, slots, INT32_MAX};
 }
 
-// A few random sums of a state, one for each thread that holds it.
-struct alignas(16) Sketch {
-  float sums[32 * kStateWarps];
-};
-
 // Kinds of saved state. Each has a row for each block.
 enum Saved {
   kHandedOver,  // by the slot that ran a job's first chunks, to the next
-  kOfSplit,     // after the first chunks if it goes by maps, and else the final state until it is verified
+  kInitial,     // of a split, since its last segment may overwrite the pool's row before the others have read it
   kMapOffset,   // N of a segment's map S -> S M + N, and once the maps are joined its result
-  kMapMatrix,   // M
+  kMapMatrix,   // M. The last segment has none, and keeps the state after the first chunks here
   kSavedKinds
 };
 
+// The padding spreads M over the banks of the join's shared memory.
+using SavedState = float[kHeadDim][kHeadDim + 8];
+
+// No sum of floats gives this NaN.
+constexpr uint32_t kNoSketch = 0xffffffff;
+
 struct Workspace {
-  float states[kSavedKinds * kMostBlocks][kHeadDim * kHeadDim];
-  Sketch reached[kMostBlocks], warmed_up[kMostBlocks];  // at the start of a block's segment
+  SavedState states[kSavedKinds * kMostBlocks];
+  uint32_t sketches[kMostBlocks][32 * kStateWarps];  // of the state at the start of a block's segment
   Split splits[kMostBlocks];
   Share shares[2][kMostBlocks];
   int handed_over[kMostBlocks][kStateWarps];

@@ -1,0 +1,65 @@
+// Rewrites GDN's and Lightning's K and Q as fp16, in place, once their products have been formed.
+//
+// A step is half a panel's row for each lane. The warps share the steps so that all finish their chunk at once.
+#pragma once
+
+#include "prefill/pipeline.cuh"
+#include "prefill/rescale.cuh"
+
+namespace pla::prefill {
+
+// The steps of the prepare role's warps, and then those of the invert role's. K has eight, and Q as many.
+template <int... kSteps>
+struct StepCounts {
+  static constexpr int kCounts[] = {kSteps...};
+
+  // The first step of each warp and the end of the last, a byte each.
+  static constexpr uint64_t kBounds = [] {
+    uint64_t bounds = 0, sum = 0;
+    for (int warp = 0; warp < sizeof...(kSteps); ++warp) bounds |= (sum += kCounts[warp]) << 8 * (warp + 1);
+    return bounds;
+  }();
+};
+
+template <typename Config, bool kQueries>
+using Steps = std::conditional_t<!kQueries, StepCounts<0, 1, 3, 4>,
+                                 std::conditional_t<Config::kInvertConverts, StepCounts<0, 1, 3, 4, 4, 2, 2>,
+                                                    StepCounts<2, 3, 5, 6>>>;
+
+template <typename Config, bool kQueries>
+__device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp) {
+  using Element = typename Config::Element;
+  const uint32_t lane = ptx::opaque(lane_index());
+  const uint32_t bounds = Steps<Config, kQueries>::kBounds >> 8 * warp, stop = bounds >> 8 & 0xff;
+  uint32_t step = bounds & 0xff;
+  if (step == stop) return;
+
+  // The tiles are blocks of 32 rows: K's two and Q's two, for each panel.
+  const auto block = [](uint32_t at) { return kQueries ? at / 2 : at / 4 * 4 + at / 2 % 2; };
+  const auto offset = [&](uint32_t at) { return block(at) * 32 * kRowBytes + (Panel::offset(lane, 0) ^ at % 2 * 64); };
+  const auto piece = [&](uint32_t first, int i) -> uint4& {
+    return *reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(&tiles) + (first ^ 16 * i));
+  };
+  const auto shrink_of = [&](uint32_t at) -> uint32_t { return coefficients.shrink[block(at) % 4 * 32 + lane]; };
+
+  // Each piece is read a step ahead.
+  uint32_t current = offset(step), shrink = shrink_of(step);
+  uint4 pieces[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pieces[i] = piece(current, i);
+#pragma unroll 1
+  for (bool more = true; more;) {
+    more = ++step < stop;
+    const uint32_t next = offset(step), pair = shrink * 0x10001;
+    shrink = shrink_of(step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto convert = [&](uint32_t raw) { return shrunk_to_half<Element>(raw, pair); };
+      piece(current, i) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
+      if (more) pieces[i] = piece(next, i);
+    }
+    current = next;
+  }
+}
+
+}  // namespace pla::prefill
