@@ -32,6 +32,13 @@ def test_a_cold_cache_is_timed_and_its_share_of_the_bandwidth_is_judged(stand_in
     assert "1/1 1x300 70.0% 1/1 64x16 70.0%" in printed
 
 
+def test_a_grid_without_peers_is_published(stand_in, tmp_path):
+    cli.Gpu().l2_bytes = 1
+    flags = ["--grids", "mla_bf16", "--heads", "1", "--batches", "1x90+3x5", "--out", str(tmp_path)]
+    assert cli.main([*flags, "--publish", str(tmp_path)]) == 0
+    assert "1x90+3x5" in (tmp_path / "tables.md").read_text()
+
+
 def test_every_grid_checks_its_result(stand_in, tmp_path):
     cli.Gpu().l2_bytes = 1
     flags = ["--grids", "mla", "--heads", "1", "--batches", "2x20", "--out", str(tmp_path)]

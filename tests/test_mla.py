@@ -181,6 +181,7 @@ def test_the_sanity_check_passes_nan_wherever_it_is_not_read(fp8, monkeypatch):
         ("mla_decode", "page_table", [0, 2], 12, "a page from 0 to 11"),
         ("mla_decode", "page_table", [2, 0], -1, "a page from 0 to 11"),
         ("mla_decode", "cu_seqlens", [4], 7, "T = 6"),
+        ("mla_decode", "cu_seqlens", [2], 2, "decreas"),
         ("mla_decode", "q", [5, 1, 7], math.nan, "finite"),
         ("mla_decode", "q_rotary", [0, 0, 0], math.inf, "finite"),
         ("mla_decode", "cache.content", [None, 7, 3], math.nan, "finite"),

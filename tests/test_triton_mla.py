@@ -1,5 +1,7 @@
 """What the harness cannot see of the Triton MLA kernels: FP8 decoding, and how the work is shared out."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from pla import _signatures  # noqa: E402
 from pla.kernels.triton import mla_launch  # noqa: E402
 from pla.kernels.triton.launch import run_launches  # noqa: E402
 from pla.kernels.triton.mla import decode_pairs  # noqa: E402
+from pla.kernels.triton.mla_split import find_owner, programs_per_token, split  # noqa: E402
 from validation.harness.definitions import Random  # noqa: E402
 from validation.metrics import MLA_LIMIT, state_errors  # noqa: E402
 from validation.mla.judge import solve_decode  # noqa: E402
@@ -43,16 +46,65 @@ def run_on(monkeypatch, multiprocessors, recipe, native=False):
     attention, reduction = mla_launch.mla_launches(_signatures.mla_decode(**arguments))
     run_launches(DEVICE, (attention, reduction))
     assert state_errors(arguments["out"], solve_decode(arguments)["out"]).passes(MLA_LIMIT)
-    *_, sums = (x for x in attention.arguments if torch.is_tensor(x))
-    return (sums[..., 0] != 0).sum(0).tolist()
+    *_, extents = (x for x in attention.arguments if torch.is_tensor(x))
+    firsts, counts = extents.T.tolist()
+    assert firsts == [0, *accumulate(counts[:-1])]
+    return counts
 
 
 @pytest.mark.parametrize(
     ("lengths", "used"),
-    [((512,), [8]), ((256, 256), [4, 4]), ((1, 440, 0, 60), [1, 7, 0, 1]), ((100,), [2])],
+    [
+        ((512,), [8]),
+        ((256, 256), [4, 4]),
+        ((1, 440, 0, 60), [1, 7, 1, 1]),
+        ((100,), [2]),
+    ],
 )
 def test_partitions_follow_the_lengths_however_wide_the_page_table(monkeypatch, lengths, used):
     assert run_on(monkeypatch, 4, MlaRecipe(lengths=lengths, heads=1, table_width=2048)) == used
+
+
+def test_one_long_request_takes_the_programs_that_many_short_ones_leave(monkeypatch):
+    assert run_on(monkeypatch, 6, MlaRecipe(lengths=(1,) * 11 + (704,), heads=1)) == [1] * 11 + [11]
+
+
+@triton.jit
+def list_kernel(lengths, out, requests, wave, most_waves):
+    rate = programs_per_token(lengths, requests, 2**30, wave, most_waves)
+    n, first = find_owner(tl.load(out), lengths, requests, 2**30, rate, wave, 32)
+    size, count = split(tl.load(lengths + n), rate, wave, 32)
+    tl.store(out, n)
+    tl.store(out + 1, first)
+    tl.store(out + 2, count)
+    tl.store(out + 3, size)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "number", "expected"),
+    [
+        ([8192] * 64, 255, [63, 252, 4, 2048]),
+        ([131072], 255, [0, 0, 256, 512]),
+        ([4001] * 132, 263, [131, 262, 2, 2016]),
+        ([2048] * 63 + [131072], 126, [63, 126, 133, 992]),
+        ([1] * 600 + [131072, 1], 855, [600, 600, 256, 512]),
+        ([1] * 600 + [131072, 1], 856, [601, 856, 1, 64]),
+        ([2**30] * 8, 1055, [7, 924, 132, 8134432]),
+    ],
+)
+def test_the_owner_of_a_partition_at_full_size(lengths, number, expected):
+    """The request, its first partition, their count and their size, with an H100's wave."""
+    lengths, out = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in (lengths, [number] * 4))
+    list_kernel[(1,)](lengths, out, len(lengths), 264, mla_launch.MOST_WAVES)
+    assert out.tolist() == expected
+
+
+@pytest.mark.parametrize(("requests", "heads"), [(1, 16), (64, 16), (1024, 16), (64, 128)])
+def test_the_scratch_is_one_partition_for_each_request_and_a_fixed_amount(monkeypatch, requests, heads):
+    monkeypatch.setattr(mla_launch, "_chip", lambda device: (132, False))
+    arguments = MlaRecipe(lengths=(0,) * requests, heads=heads, table_width=2048)(Random("scratch", DEVICE))
+    _, reduction = mla_launch.mla_launches(_signatures.mla_decode(**arguments))
+    assert reduction.arguments[0].nbytes <= 66 * 2**20 + requests * heads * 2048
 
 
 @both_decodings

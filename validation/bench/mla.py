@@ -69,7 +69,7 @@ def _grid(name: str, form: MlaRecipe, targets: tuple[Target, ...] = ()) -> Grid[
     return Grid(
         name=name,
         heads=(Heads(16, 16),),
-        batches=tuple(map(Batch.parse, ("64x8192", "1x131072"))),
+        batches=tuple(map(Batch.parse, ("64x8192", "1x131072", "1x131072+31x4096"))),
         make_inputs=partial(make_inputs, form),
         make_judge=make_judge,
         work=partial(work, form),

@@ -156,6 +156,7 @@ def _limits(base: MlaRecipe) -> Iterator[Case]:
         yield case(f"model/1x128k{suffix}", recipe.but(lengths=(131072,)), size=LARGE, memory_gib=8)
         drafts = recipe.but(lengths=RAGGED, queries=(4, 1, 3, 4, 2, 4), window=4, heads=128)
         yield case(f"model/128-heads-of-drafts{suffix}", drafts, size=LARGE, memory_gib=4)
+    yield case("model/one-long-among-short", base.but(lengths=(2048,) * 63 + (131072,)), size=LARGE, memory_gib=8)
     yield case("model/several-waves", base.but(lengths=(400_000, 70) * 3), size=LARGE, memory_gib=24)
     many = base.but(lengths=[1 + n % 70 for n in range(1024)], heads=64)
     yield case("limits/1024-requests", many, size=LARGE, memory_gib=4)

@@ -16,39 +16,16 @@ import triton.language as tl
 
 from pla import _options
 from pla.kernels.triton.interpreter import dot, loop_bound, round_to
+from pla.kernels.triton.mla_split import find_owner, programs_per_token, read_lengths, split
 from pla.kernels.triton.numerics import exponent_of, power_of_two
 from pla.kernels.triton.plan import span_start
 
 CONTENT_DIM = tl.constexpr(_options.CONTENT_DIM)
 ROTARY_DIM = tl.constexpr(_options.ROTARY_DIM)
 
-REQUEST_BLOCK = tl.constexpr(256)
-LEAST_TOKENS = tl.constexpr(64)  # of a partition, whose result is as many bytes as some 30 tokens
-WAVE_TOKENS = tl.constexpr(2048)  # with more than this for each program, there is work for another wave of them
 # Finite, so that a row that has seen nothing subtracts no infinity from itself.
 LOWEST_MAXIMUM = tl.constexpr(-3e38)
 WEIGHT_GAIN = tl.constexpr(4096.0)  # lifts small weights out of fp16's subnormal range
-
-
-@triton.jit
-def _clamped(lengths: tl.tensor, capacity: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(lengths, 0), capacity).to(tl.int32)
-
-
-@triton.jit
-def _share_of_programs(
-    length: tl.tensor, lengths: tl.tensor, requests: tl.tensor, capacity: tl.tensor, wave: tl.tensor
-) -> tl.tensor:
-    """In proportion to the length, and rounded down, so that all requests together fit in whole waves."""
-    totals = tl.zeros((REQUEST_BLOCK,), tl.int64)
-    first = 0
-    while first < requests:
-        n = first + tl.arange(0, REQUEST_BLOCK)
-        totals += _clamped(tl.load(lengths + n, mask=n < requests, other=0), capacity)
-        first += REQUEST_BLOCK
-    total = tl.maximum(tl.sum(totals), 1)
-    waves = tl.maximum(total // (wave * WAVE_TOKENS), 1)
-    return length.to(tl.int64) * wave * waves // total
 
 
 @triton.jit
@@ -109,7 +86,7 @@ def _fp16_planes(query: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @triton.jit(
     do_not_specialize=[
         "table_row_stride", "table_page_stride", "cache_pages", "capacity", "tokens", "requests", "window",
-        "partitions", "wave",
+        "most_partitions", "wave", "most_waves",
     ],
     do_not_specialize_on_alignment=["page_table", "lengths", "cu_seqlens"],
 )  # fmt: skip
@@ -129,9 +106,10 @@ def mla_kernel(
     table_page_stride: tl.int64,
     lengths: tl.tensor,  # [N]
     cu_seqlens: tl.tensor,  # [N + 1] or None
-    partials: tl.tensor,  # [partitions, N, window * H, 512], dense fp32
-    maxima: tl.tensor,  # [partitions, N, window * H]
+    partials: tl.tensor,  # [partitions of all requests, window * H, 512], dense fp32
+    maxima: tl.tensor,  # [partitions of all requests, window * H]
     sums: tl.tensor,
+    extents: tl.tensor,  # [N, 2], written: each request's first partition, and how many it has
     score_scale: tl.tensor,  # scale * log2(e)
     cache_pages: tl.int64,
     capacity: tl.tensor,
@@ -139,37 +117,39 @@ def mla_kernel(
     requests: tl.tensor,
     heads: tl.tensor,
     window: tl.tensor,
-    partitions: tl.tensor,
-    wave: tl.tensor,  # the partitions that the GPU runs at once; 0 to split every request into all of its own
+    most_partitions: tl.tensor,  # of one request
+    wave: tl.tensor,  # the partitions that the GPU runs at once; 0 to split each request by its own length alone
+    most_waves: tl.tensor,
     PAGE: tl.constexpr,
     VECTOR: tl.constexpr,  # divides the page and token strides of content and rotary
     NATIVE_FP8: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    # Programs that read the same tokens are neighbours, and those of partitions that may stay empty come last.
+    # Programs that read the same tokens are neighbours, and those that the batch does not need come last.
     row_blocks = (window * heads + ROWS - 1) // ROWS
-    row = tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS)
-    n = tl.program_id(0) // row_blocks % requests
-    partition = tl.program_id(0) // row_blocks // requests
-    result = (partition.to(tl.int64) * requests + n) * window * heads + row
+    partition, first_row = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks * ROWS
+    rate = programs_per_token(lengths, requests, capacity, wave, most_waves)
+    n, first_partition = find_owner(partition, lengths, requests, capacity, rate, most_partitions, TILE)
+    length = read_lengths(lengths, n, requests, capacity)
+    size, count = split(length, rate, most_partitions, TILE)
+    if partition - first_partition >= count:
+        return
+    begin = (partition - first_partition) * size
+    end = begin + tl.minimum(size, length - begin)
+    if (begin == 0) & (first_row == 0):
+        tl.store(extents + 2 * n, first_partition)
+        tl.store(extents + 2 * n + 1, count)
 
+    row = first_row + tl.arange(0, ROWS)
+    result = partition.to(tl.int64) * window * heads + row
     first_query, queries = n * window, window
     if cu_seqlens is not None:
         first_query = span_start(cu_seqlens, n + 1, requests, tokens)
         queries = span_start(cu_seqlens, n + 2, requests, tokens) - first_query
     query, head = row // heads, (row % heads).to(tl.int64)
     in_rows = query < tl.minimum(queries, window)
-
-    length = _clamped(tl.load(lengths + n), capacity)
-    used = partitions
-    if wave > 0:
-        share = _share_of_programs(length, lengths, requests, capacity, wave)
-        used = tl.minimum(tl.maximum(share, 1), partitions).to(tl.int32)
-    size = (tl.maximum((length + used - 1) // used, LEAST_TOKENS) + TILE - 1) // TILE * TILE
-    begin = tl.minimum(partition, used) * size
-    end = tl.minimum(begin + size, length)
-    if (begin >= end) | (tl.program_id(0) % row_blocks * ROWS // heads >= queries):
+    if (length == 0) | (first_row // heads >= queries):
         tl.store(sums + result, 0.0, mask=in_rows)
         return
 

@@ -11,13 +11,14 @@ from pla._options import CONTENT_DIM
 from pla.kernels.devices import describe
 from pla.kernels.triton.interpreter import INTERPRETED
 from pla.kernels.triton.launch import Launch, dense, run_launches
-from pla.kernels.triton.mla import LEAST_TOKENS, mla_kernel
+from pla.kernels.triton.mla import mla_kernel
 from pla.kernels.triton.mla_reduce import NARROW, WIDE, reduce_kernel
+from pla.kernels.triton.mla_split import LEAST_TOKENS
 from pla.kernels.triton.numerics import LOG2_E
 
-# The grid has room for this many waves, so that a long request can take the programs that short ones do not need.
-GRID_WAVES = 4
-MOST_WIDE_PARTITIONS = 96
+# A large batch runs in up to this many waves of programs, since smaller partitions end closer together.
+MOST_WAVES = 4
+MOST_WIDE_PARTITIONS = 96  # for each request, on average
 REDUCE_WARPS = 4
 INTERPRETER_MULTIPROCESSORS = 2
 
@@ -50,11 +51,17 @@ def mla_launches(call: MlaCall) -> Iterator[Launch]:
     multiprocessors, native_fp8 = _chip(call.device)
     tiling = choose_tiling(rows, cache.scales is not None)
     row_blocks = -(-rows // tiling.rows)
-    wave = 0 if call.partitions else max(multiprocessors * tiling.resident // row_blocks, 1)
-    partitions = call.partitions or count_partitions(wave, requests, capacity)
+    if call.partitions:
+        wave, most, partitions = 0, call.partitions, call.partitions * requests
+    else:
+        wave = max(multiprocessors * tiling.resident // row_blocks, 1)
+        most = max(min(wave, capacity // LEAST_TOKENS.value), 1)
+        # Beyond the waves, one for each request whose share rounds down to none.
+        partitions = min(MOST_WAVES * wave + requests, most * requests)
 
-    partials = q.new_empty((partitions, requests, rows, CONTENT_DIM), dtype=torch.float32)
+    partials = q.new_empty((partitions, 1, rows, CONTENT_DIM), dtype=torch.float32)
     maxima, sums = (partials.new_empty(partials.shape[:3]) for _ in range(2))
+    extents = q.new_empty((requests, 2), dtype=torch.int32)
     content, rotary, scales = cache.content, cache.rotary, cache.scales
     if scales is not None:
         content = _as_integers(content)
@@ -62,29 +69,28 @@ def mla_launches(call: MlaCall) -> Iterator[Launch]:
     cu_seqlens = dense(call.cu_seqlens)
     yield Launch(
         mla_kernel,
-        partitions * requests * row_blocks,
+        partitions * row_blocks,
         (
             q, q.stride(), call.q_rotary, call.q_rotary.stride(), content, content.stride(), rotary, rotary.stride(),
             scales, None if scales is None else scales.stride(), call.page_table, *call.page_table.stride(),
-            dense(call.lengths), cu_seqlens, partials, maxima, sums, call.scale * LOG2_E.value,
-            len(content), capacity, tokens, requests, heads, call.window, partitions, wave,
+            dense(call.lengths), cu_seqlens, partials, maxima, sums, extents, call.scale * LOG2_E.value,
+            len(content), capacity, tokens, requests, heads, call.window, most, wave, MOST_WAVES,
             content.shape[1], vector, native_fp8 and scales is not None, tiling.rows, tiling.tokens,
         ),
         tiling.warps,
         tiling.stages,
     )  # fmt: skip
-    yield reduce_launch(ReduceCall(partials, maxima, sums, call.out, call.window, cu_seqlens, True, False))
+    yield reduce_launch(ReduceCall(partials, maxima, sums, call.out, call.window, cu_seqlens, True, False), extents)
 
 
-def count_partitions(wave: int, requests: int, capacity: int) -> int:
-    """The most that a request can get. How many it does get is decided on the device."""
-    return max(min(GRID_WAVES * wave // max(requests, 1), wave, capacity // LEAST_TOKENS.value), 1)
-
-
-def reduce_launch(call: ReduceCall) -> Launch:
+def reduce_launch(call: ReduceCall, extents: Tensor | None = None) -> Launch:
+    """With `extents`, the partials have a batch of 1, whose partitions belong to the requests in turn."""
     partials, out = call.partials, call.out
     maxima, sums = (x.float() if x.dtype is torch.float64 else x for x in (call.maxima, call.sums))
     partitions, requests, _, depth = partials.shape
+    if extents is not None:
+        requests = len(extents)
+        partitions //= max(requests, 1)
     tokens, heads, _ = out.shape
     partition_stride, *strides = partials.stride()
     width = (WIDE if partitions <= MOST_WIDE_PARTITIONS else NARROW).value
@@ -93,8 +99,8 @@ def reduce_launch(call: ReduceCall) -> Launch:
         tokens * heads * -(-depth // width),
         (
             partials, partition_stride, tuple(strides), maxima, *maxima.stride(), sums, *sums.stride(),
-            out, out.stride(), dense(call.cu_seqlens), partitions, tokens, requests, heads, call.window, depth, width,
-            _vector(8, partition_stride, depth), call.base2, call.normalized,
+            out, out.stride(), dense(call.cu_seqlens), extents, partitions, tokens, requests, heads, call.window, depth,
+            width, _vector(8, partition_stride, depth), call.base2, call.normalized,
         ),
         REDUCE_WARPS,
     )  # fmt: skip

@@ -4,7 +4,7 @@
 
 A program has some channels of one (token, head) of the output, and reads the partials in tiles of TILE elements. With
 few partitions a tile is wide. With many it is narrow and deep, so that one request still fills the GPU. The order of
-the sums depends only on the number of partitions. Programs do not wait for one another.
+the sums depends only on the number of partitions and the tile. Programs do not wait for one another.
 """
 
 import triton
@@ -52,8 +52,7 @@ def _merge(
     partition_step: tl.tensor,
     channel_step: tl.tensor,
     statistics: tl.tuple,
-    peak: tl.tensor,
-    stop: tl.tensor,
+    partitions: tl.tensor,
     out: tl.tensor,  # of this row
     out_step: tl.tensor,
     block: tl.tensor,
@@ -65,18 +64,21 @@ def _merge(
     channel = (block * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     merged = tl.zeros((TILE // WIDTH, WIDTH), tl.float32)
     totals = tl.zeros((TILE // WIDTH, 1), tl.float32)
+    peak = -float("inf")
     first = 0
-    while first < stop:
+    while first < partitions:
         partition = (first + tl.arange(0, TILE // WIDTH)[:, None]).to(tl.int64)
-        # Empty ones before `stop` are read too, so that this load does not wait for the statistics.
+        # Empty ones are read too, so that this load does not wait for the statistics.
         tile = partials + partition * partition_step + channel[None, :] * channel_step
-        values = tl.load(tile, mask=(partition < stop) & (channel < depth)[None, :], other=0.0).to(tl.float32)
-        in_use, maximum, total = _read_statistics(statistics, partition, stop)
+        values = tl.load(tile, mask=(partition < partitions) & (channel < depth)[None, :], other=0.0).to(tl.float32)
+        in_use, maximum, total = _read_statistics(statistics, partition, partitions)
+        previous, peak = peak, tl.maximum(peak, tl.max(maximum))
+        fade = tl.where(previous == peak, 1.0, _exp(previous - peak, BASE2))  # both may be -inf
         weight = tl.where(in_use, _exp(maximum - peak, BASE2), 0.0)
-        totals += weight * total
-        merged += tl.where(in_use, values, 0.0) * (weight * total if NORMALIZED else weight)
+        totals = totals * fade + weight * total
+        merged = merged * fade + tl.where(in_use, values, 0.0) * (weight * total if NORMALIZED else weight)
         first += TILE // WIDTH
-    quotient = tl.sum(merged, 0) / tl.where(stop > 0, tl.sum(totals), 1.0)
+    quotient = tl.sum(merged, 0) / tl.where(peak == -float("inf"), 1.0, tl.sum(totals))
     tl.store(out + channel * out_step, round_to(quotient, out.dtype.element_ty), mask=channel < depth)
 
 
@@ -102,6 +104,7 @@ def reduce_kernel(
     out: tl.tensor,  # [T, H, depth]
     out_strides: tl.tuple,
     cu_seqlens: tl.tensor,  # [N + 1] or None
+    extents: tl.tensor,  # None, or [N, 2]: each request's first partition and count, with 1 in place of N above
     partitions: tl.tensor,
     tokens: tl.tensor,
     requests: tl.tensor,
@@ -118,28 +121,31 @@ def reduce_kernel(
     head = (tl.program_id(0) // blocks % heads).to(tl.int64)
     token = tl.program_id(0) // blocks // heads
     if cu_seqlens is None:
-        n, query = token // window, token % window
+        n, query, has_row = token // window, token % window, token < tokens
     else:
         n = _find_request(cu_seqlens, token, requests)
         query = token - span_start(cu_seqlens, n + 1, requests, tokens)
-        partitions = tl.where((n >= 0) & (n < requests) & (query >= 0) & (query < window), partitions, 0)
-    row = query * heads + head
-    maxima += n * maxima_request_stride + row * maxima_row_stride
-    sums += n * sums_request_stride + row * sums_row_stride
-    statistics = (maxima, maxima_partition_stride, sums, sums_partition_stride)
-
-    peak, stop, first = -float("inf"), 0, 0
-    while first < partitions:
-        partition = first + tl.arange(0, SCAN_BLOCK)
-        in_use, maximum, _ = _read_statistics(statistics, partition, partitions)
-        peak = tl.maximum(peak, tl.max(maximum))
-        stop = tl.maximum(stop, tl.max(tl.where(in_use, partition + 1, 0)))
-        first += SCAN_BLOCK
-
-    partials += n.to(tl.int64) * partials_strides[0] + row * partials_strides[1]
-    out += token.to(tl.int64) * out_strides[0] + head * out_strides[1]
+        has_row = (n >= 0) & (n < requests) & (query >= 0) & (query < window)
     step = partition_stride // VECTOR * VECTOR  # the same, but shown to be aligned
-    operands = (partials, step, partials_strides[2], statistics, peak, stop, out, out_strides[2], block, depth)
+    if extents is None:
+        partitions = tl.where(has_row, partitions, 0)
+        partials += n.to(tl.int64) * partials_strides[0]
+        maxima += n * maxima_request_stride
+        sums += n * sums_request_stride
+    else:
+        first = tl.load(extents + 2 * n, mask=has_row, other=0).to(tl.int64)
+        partitions = tl.load(extents + 2 * n + 1, mask=has_row, other=0)
+        partials += first * step
+        maxima += first * maxima_partition_stride
+        sums += first * sums_partition_stride
+
+    row = query * heads + head
+    partials += row * partials_strides[1]
+    maxima += row * maxima_row_stride
+    sums += row * sums_row_stride
+    statistics = (maxima, maxima_partition_stride, sums, sums_partition_stride)
+    out += token.to(tl.int64) * out_strides[0] + head * out_strides[1]
+    operands = (partials, step, partials_strides[2], statistics, partitions, out, out_strides[2], block, depth)
     if width == WIDE:
         _merge(*operands, BASE2, NORMALIZED, WIDE)
     else:
