@@ -145,7 +145,8 @@ __device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residua
 
 // Advances the state over one chunk. With kOutputs, it leaves the output where the values were.
 template <typename Config, bool kOutputs>
-__device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp) {
+__device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp,
+ auto while_inverting) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
   // With registers for both readouts at once, the second runs behind the arithmetic on the first.
@@ -169,7 +170,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   if constexpr (kPerChannel) {
     largest_state = largest_after(rounded_state, coefficients.channel_decay);
   } else {
-    decay = coefficients.from_start[kChunk - 1];
+    decay = ptx::exp2(coefficients.log_decay[kChunk - 1]);
     largest_state = decay * largest_magnitude(rounded_state);
   }
   largest_state = ptx::opaque(largest_state);
@@ -202,6 +203,10 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
     constexpr bool kDecaysFirst = (kOutputs && !kEarlyQueries) || Config::kMakesRecords;
     if constexpr (kOutputs && !kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
     if constexpr (kDecaysFirst) ptx::run_here(decay_state);
+    if constexpr (Config::kMakesRecords) {
+      ptx::wgmma_wait<0>();
+      while_inverting();
+    }
     shared.inverted[stage].wait(turn.phase());
     if constexpr (kOutputs) {
       ptx::wgmma_wait<0>();
@@ -215,20 +220,14 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
 
   // The writes as they are, for the output, and decayed to the chunk's end, for the state.
   Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
+  if constexpr (kOutputs) scale_all(outputs, rescale);
   if constexpr (kPerChannel) {
-    if constexpr (kOutputs) scale_all(outputs, rescale);
     ptx::wgmma_wait<0>();
     ptx::pin(writes);
     round_tiles(rounded_writes, writes);
     if constexpr (kOutputs) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
     start_update(state, rounded_writes, update.k, update.q);
   } else {
-    if constexpr (kOutputs) {
-      LaneColumns from_start(coefficients.from_start);
-      scale_all(from_start.values, rescale);
-      from_start.scale(outputs);
-      ptx::pin(outputs);
-    }
     ptx::wgmma_wait<0>();
     ptx::pin(writes);
 #pragma unroll

@@ -11,6 +11,7 @@ struct ChannelGates {
   Quad tokens[kTokens];
   float unit = kLog2E;  // once they are activated, a token's log decay in base 2 is this times its entry
 
+  ChannelGates() = default;
   __device__ __forceinline__ explicit ChannelGates(const Quad& only) : tokens{only} {}
 
   // `read(t, Four{})` gives the lane's channels of token t: a Quad of floats, or a uint2 of pairs.

@@ -23,7 +23,7 @@ struct StepCounts {
 
 template <typename Config, bool kQueries>
 using Steps = std::conditional_t<!kQueries, StepCounts<0, 1, 3, 4>,
-                                 std::conditional_t<Config::kInvertConverts, StepCounts<0, 1, 3, 4, 4, 2, 2>,
+                                 std::conditional_t<Config::kInvertConverts, StepCounts<0, 1, 3, 4, 1, 4, 3>,
                                                     StepCounts<2, 3, 5, 6>>>;
 
 template <typename Config, bool kQueries>
@@ -40,21 +40,26 @@ __device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coeffi
   const auto piece = [&](uint32_t first, int i) -> uint4& {
     return *reinterpret_cast<uint4*>(reinterpret_cast<uint8_t*>(&tiles) + (first ^ 16 * i));
   };
-  const auto shrink_of = [&](uint32_t at) -> uint32_t { return coefficients.shrink[block(at) % 4 * 32 + lane]; };
+  const auto shrink_of = [&](uint32_t at) { return coefficients.shrink[block(at) % 4 * 32 + lane]; };
 
   // Each piece is read a step ahead.
-  uint32_t current = offset(step), shrink = shrink_of(step);
+  uint32_t current = offset(step);
+  float next_shrink = shrink_of(step);
   uint4 pieces[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) pieces[i] = piece(current, i);
 #pragma unroll 1
   for (bool more = true; more;) {
     more = ++step < stop;
-    const uint32_t next = offset(step), pair = shrink * 0x10001;
-    shrink = shrink_of(step);
+    const uint32_t next = offset(step);
+    const float shrink = next_shrink;
+    next_shrink = shrink_of(step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto convert = [&](uint32_t raw) { return shrunk_to_half<Element>(raw, pair); };
+      const auto convert = [&](uint32_t raw) {
+        const float2 pair = unpack<Element>(raw);
+        return pack<half>(pair.x * shrink, pair.y * shrink);
+      };
       piece(current, i) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
       if (more) pieces[i] = piece(next, i);
     }

@@ -54,8 +54,13 @@ class HeadGates {
       for (int c = 0; c < kChannels; ++c) bits[c] = bits_of(sum.at[c]) * (kRough ? kTokens : 1);
     } else {
       uint32_t raw[kTokens];
+      if (call.g.dtype == kFloat32) {
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) raw[t] = ptx::load_word_or_half(start + t * step, call.g.dtype == kFloat32);
+        for (int t = 0; t < kTokens; ++t) raw[t] = *reinterpret_cast<const uint32_t*>(start + t * step);
+      } else {
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t) raw[t] = *reinterpret_cast<const uint16_t*>(start + t * step);
+      }
       float g[kTokens];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) g[t] = decode_float(raw[t], call.g.dtype);

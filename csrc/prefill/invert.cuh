@@ -71,6 +71,11 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
   struct Sum {
     float values[8];
   } tiles[kChunkTiles] = {};
+  const auto store = [&](int row, int j, const Sum& tile) {
+    const SplitFragment inverse = bit_cast<SplitFragment>(tile);
+    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
+    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
+  };
 #pragma unroll 1
   for (int row = last == 2 ? 1 : 3;; ++row) {
 #pragma unroll
@@ -88,20 +93,19 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
       tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
     }
     if (row == last) break;
-    tiles[kLastRow] = tiles[0];  // row 1 waits where row 2 has nothing
+    // Row 1 waits in the zero tile above the diagonal.
+    store(0, 1, tiles[0]);
   }
 
   ptx::sync_threads(kInvertBarrier, 64);  // the lower rows have read this row's N
-  const auto store = [&](int row, int j, const Sum& tile) {
-    const SplitFragment inverse = bit_cast<SplitFragment>(tile);
-    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
-    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
-  };
 #pragma unroll
   for (int j = 0; j < kLastRow; ++j) {
     if (j < last) store(last, j, tiles[j]);
   }
-  if (last == 2) store(1, 0, tiles[kLastRow]);
+  if (last == 2) {
+    store(1, 0, bit_cast<Sum>(load_split(base + Triangles::tile_offset(0, 1))));
+    store(0, 1, {});
+  }
 }
 
 // With several chunks in flight, the first warp is a chunk ahead of the other two.

@@ -1,4 +1,4 @@
-// The kernel between the two passes of a planned call: takes each head's state through its segments' maps.
+// Between the two passes of a planned call: takes each head's state through its segments' maps.
 //
 // A block takes a slice of 16 rows through S <- S M + N, and a warp 16 columns of those, with each factor as a high and
 // a low tf32 part. Thread 0 requests the matrices M ahead, into a ring, and the block meets once for each.
@@ -103,12 +103,9 @@ __device__ __forceinline__ void list_chains(JoinShared& shared, const Workspace&
 }
 
 // Replaces each N by the state after its segment.
-__global__ __launch_bounds__(kJoinThreads) void join_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<JoinShared*>(shared_bytes);
-  ptx::release_dependents();
+__device__ __forceinline__ void join(const Params& params, const Share& share, JoinShared& shared) {
   Workspace& workspace = params.workspace();
-  const Share share = read_plan(workspace.shares[1][0]);
+  if (threadIdx.x >= kJoinThreads) return;
   if (!share.has_maps) {
     if (blockIdx.x == 0) ptx::wait_for_earlier_kernels();  // so that this kernel ends after them
     return;
@@ -116,7 +113,7 @@ __global__ __launch_bounds__(kJoinThreads) void join_kernel(const __grid_constan
   if (threadIdx.x < kJoinStages) shared.loaded[threadIdx.x].init(1);
   if (warp_index() == 0) list_chains(shared, workspace, share.splits);
   ptx::fence_async_proxy();
-  __syncthreads();
+  ptx::sync_threads(kFirstPrepareBarrier, kJoinThreads);
   ptx::wait_for_earlier_kernels();
 
   const auto state = [&](Saved kind, int slot) -> SavedState& {
@@ -141,7 +138,7 @@ __global__ __launch_bounds__(kJoinThreads) void join_kernel(const __grid_constan
     offset.load(offsets);
     if (current.slot == current.chain().x) part.load(state(kMapMatrix, current.chain().y) + first_row);
     part.store(shared.slices[count % 2]);
-    __syncthreads();
+    ptx::sync_threads(kFirstPrepareBarrier, kJoinThreads);
     request((count + kJoinStages - 1) % kJoinStages);
     shared.loaded[count % kJoinStages].wait(count / kJoinStages % 2);
     part = apply_map(shared.slices[count % 2], shared.matrices[count % kJoinStages], offset);

@@ -45,20 +45,13 @@
 namespace pla::prefill {
 
 template <typename Config>
-__global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
+__device__ __forceinline__ void run_roles(const Params& params, const Orders& orders, void* shared_bytes) {
+  auto& shared = *static_cast<Shared<Config>*>(shared_bytes);
   if constexpr (Config::kRule != kKda) {
     for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
   }
-  if (threadIdx.x < Config::kStages) {
-    shared.init_barriers(threadIdx.x);
-  } else if (threadIdx.x == 32 && params.call.tokens) {
-    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
-      ptx::prefetch_map(*map);
-    if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
-  }
-  if (!take_orders(params, shared)) return;
+  if (threadIdx.x < Config::kStages) shared.init_barriers(threadIdx.x);
+  if (threadIdx.x == 32) shared.orders = orders;
   ptx::fence_async_proxy();
   __syncthreads();
 
@@ -78,7 +71,33 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   }
 }
 
-// The kernels of one call. Each but the first may start early, and waits for the one before by itself.
+// In a planned call, the kernel for half heads runs between the two passes. It joins the maps, unless the plan has left
+// all the work to it. That saves a launch.
+template <typename Config>
+__global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  const PrefillArguments& call = params.call;
+  if (threadIdx.x == 32 && call.tokens) {
+    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
+      ptx::prefetch_map(*map);
+    if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
+  }
+
+  Orders orders = orders_in_turn<Config>(call);
+  if (!call.workspace) {
+    ptx::wait_for_earlier_kernels();
+  } else if constexpr (Config::kPlanned) {
+    if (!take_orders<Config>(orders, params, shared_bytes)) return;
+  } else {
+    ptx::release_dependents();
+    const Share share = read_plan(params.workspace().shares[0][0]);
+    if (!share.halves) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
+    ptx::wait_for_earlier_kernels();
+  }
+  run_roles<Config>(params, orders, shared_bytes);
+}
+
+// The kernels of one call. Each may start early, and waits for the one before by itself.
 class Chain {
  public:
   cudaError_t error = cudaSuccess;
@@ -92,7 +111,7 @@ class Chain {
     if (error) return;
     cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes, stream_, &early, launched_++ > 0};
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes, stream_, &early, 1};
     void* arguments[] = {&params_};
     error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments);
   }
@@ -100,36 +119,44 @@ class Chain {
  private:
   Params& params_;
   cudaStream_t stream_;
-  int launched_ = 0;
 };
 
-template <typename Config>
+template <Rule kRule, typename Element>
 cudaError_t launch(Params& params, cudaStream_t stream) {
   static_assert(sizeof(Record) == PLA_RECORD_BYTES && sizeof(Workspace) <= PLA_WORKSPACE_BYTES);
+  using Whole = Config<kRule, Element, 2>;
+  using Halves = Config<kRule, Element, 1>;
   const PrefillArguments& call = params.call;
   Chain chain(params, stream);
-  const auto scan = [&](int blocks) {
-    chain.launch<prefill_kernel<Config>, sizeof(Shared<Config>)>(blocks, Config::kThreads);
+  const auto whole_heads = [&](int blocks) {
+    chain.launch<prefill_kernel<Whole>, sizeof(Shared<Whole>)>(blocks, Whole::kThreads);
   };
-  if (Config::kPlanned && call.workspace) {
+  const auto half_heads = [&](int blocks) {
+    constexpr int kSharedBytes = std::max(sizeof(Shared<Halves>), sizeof(JoinShared));
+    chain.launch<prefill_kernel<Halves>, kSharedBytes>(blocks, Halves::kThreads);
+  };
+
+  if (call.workspace) {
     const int blocks = params.slots * call.team;
-    chain.launch<plan_kernel<Config::kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
-    scan(blocks);
-    if (!call.batch_invariant) {
-      chain.launch<join_kernel, sizeof(JoinShared)>(blocks, kJoinThreads);
-      params.pass = 1;
-      scan(blocks);
-    }
+    chain.launch<plan_kernel<kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
+    whole_heads(blocks);
+    if (call.batch_invariant) return chain.error;
+    half_heads(blocks);
+    params.pass = 1;
+    whole_heads(blocks);
     return chain.error;
   }
-  if constexpr (Config::kLoadsRecords) {
+
+  if constexpr (Halves::kLoadsRecords) {
     const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
-    if (call.tokens && call.sequences)
-      chain.launch<record_kernel<typename Config::Element>, sizeof(RecordShared)>(records, kRecordThreads);
+    if (call.half_heads && call.tokens && call.sequences)
+      chain.launch<record_kernel<Element>, sizeof(RecordShared)>(records, kRecordThreads);
   }
   // Blocks without a job still help to clear the rows that belong to no sequence.
-  scan(std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * Config::kBlocksPerHead,
-                           std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors));
+  const int blocks = std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * (call.half_heads ? 2 : 1),
+                                         std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
+  if (call.half_heads) half_heads(blocks);
+  else whole_heads(blocks);
   return chain.error;
 }
 
@@ -166,9 +193,6 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
   cudaError_t error = cudaGetDevice(&device);
   if (!error) error = cudaSetDevice(device);
   if (!error && call.tokens && !encode_maps(params)) return "the driver refused a tensor map for q, k, v, g or out";
-  if (!error) {
-    error = call.half_heads ? launch<Config<PLA_RULE, PLA_ELEMENT, 1>>(params, stream)
-                            : launch<Config<PLA_RULE, PLA_ELEMENT, 2>>(params, stream);
-  }
+  if (!error) error = launch<PLA_RULE, PLA_ELEMENT>(params, stream);
   return error ? cudaGetErrorString(error) : nullptr;
 }

@@ -103,15 +103,14 @@ struct alignas(16) PerToken {
 
 // The symbols are those of kernel.cu, and k = 2^e k', q = 2^f q'.
 struct Coefficients {
-  PerToken log_decay;          // G, in base 2
-  PerToken value;              // beta from the loader, then beta a
-  PerToken prediction;         // beta a^2 2^G
-  PerToken from_start;         // 2^G
-  PerToken to_end;             // 2^(G[last] - G)
-  PerToken output;             // z
-  PerToken later, earlier;     // G - f and G + e
-  PerToken strength;           // -beta a^2 2^(f - e)
-  uint16_t shrink[2 * kChunk];  // 2^-e and then 2^-f, in the inputs' type
+  PerToken log_decay;        // G, in base 2
+  PerToken value;            // beta from the loader, then beta a
+  PerToken prediction;       // beta a^2 2^G
+  PerToken to_end;           // 2^(G[last] - G)
+  PerToken output;           // z
+  PerToken later, earlier;   // G - f and G + e
+  PerToken strength;         // -beta a^2 2^(f - e)
+  float shrink[2 * kChunk];  // 2^-e, and then 2^(G - f)
 };
 
 // KDA's g, as it arrives. A 16-bit type fills half of it.

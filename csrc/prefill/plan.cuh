@@ -81,12 +81,20 @@ class Planner {
       : params_(params), call_(params.call), shared_(shared), teams_(params.teams), slots_(params.slots) {}
 
   __device__ __forceinline__ void run() {
-    if (!measure_sequences() || is_even()) return deal_in_turn();
-    line_up_short_units();
+    if (!measure_sequences()) return deal_in_turn(false);
+    span_ = divide_up(shared_.sums.cost * teams_, slots_);
+    const int longest = job_cost(shared_.sums.most_chunks);
+    const int in_halves = call_.half_heads ? kJobCost + kHalfCost * shared_.sums.most_chunks : kNever;
+    if (in_halves <= span_ + kLeastGain) return deal_in_turn(true);
+    // Units that are dealt out in turn need no hand-over, and share pages of memory.
+    const int rounds = divide_up(call_.sequences * teams_, slots_);
+    if (int64_t{rounds} * longest <= span_ + span_ / 32 + kJobCost) return deal_in_turn(false);
+
+    line_up_short_units(!call_.batch_invariant && longest > span_ + kLeastGain);
     if (blockIdx.x) return save_initial_state(blockIdx.x - 1);
     if (splits_) {
       classify_long_units();
-      choose_span();
+      if (choose_span() >= in_halves) return deal_in_turn(true);
       cut_long_units();
     }
 #pragma unroll 1
@@ -127,22 +135,17 @@ class Planner {
     return true;
   }
 
-  // Whether units that are dealt out in turn finish about as soon. They need no hand-over, and share memory pages.
-  __device__ __forceinline__ bool is_even() {
-    span_ = divide_up(shared_.sums.cost * teams_, slots_);
-    const int rounds = divide_up(call_.sequences * teams_, slots_);
-    return int64_t{rounds} * job_cost(shared_.sums.most_chunks) <= span_ + span_ / 32 + kJobCost;
-  }
-
-  __device__ __forceinline__ void deal_in_turn() {
+  __device__ __forceinline__ void deal_in_turn(bool halves) {
     if (blockIdx.x || threadIdx.x >= slots_) return;
-    params_.workspace().shares[0][threadIdx.x] = share_in_turn(threadIdx.x, slots_, call_.sequences * teams_);
+    Share share = share_in_turn(threadIdx.x, slots_, call_.sequences * teams_);
+    share.halves = halves;
+    params_.workspace().shares[0][threadIdx.x] = share;
     params_.workspace().shares[1][threadIdx.x] = share_in_turn(0, 1, 0);
   }
 
   // A unit is long if it takes more than an even share of all the work. So there are fewer of them than slots.
-  __device__ __forceinline__ void line_up_short_units() {
-    most_chunks_ = call_.batch_invariant ? INT32_MAX : max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1);
+  __device__ __forceinline__ void line_up_short_units(bool may_split) {
+    most_chunks_ = may_split ? max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1) : INT32_MAX;
     const int each = divide_up(call_.sequences, kPlanThreads);
     const int first = threadIdx.x * each, stop = min(first + each, call_.sequences);
     int own[2] = {}, all[2];  // the cost of short sequences, and the number of long ones
@@ -218,9 +221,10 @@ class Planner {
   }
 
   // The longest span cuts nothing, and always fits. The second round looks just below the first one's best.
-  __device__ __forceinline__ void choose_span() {
+  // Returns the time of both passes.
+  __device__ __forceinline__ int choose_span() {
     const int lane = lane_index();
-    int low = span_, high = job_cost(shared_.sums.most_chunks);
+    int low = span_, high = job_cost(shared_.sums.most_chunks), soonest;
 #pragma unroll 1
     for (int round = 0; round < 2; ++round) {
       const float fraction = (31 - lane) / 31.0f;
@@ -241,11 +245,13 @@ class Planner {
       __syncthreads();
       const bool fits = sums.own_slots + divide_up(sums.line_cost + short_cost_, span) <= slots_;
       const int time = span + (fits ? sums.tail : kNever);
-      const int best = __ffs(__ballot_sync(kAllLanes, time == __reduce_min_sync(kAllLanes, time))) - 1;
+      soonest = __reduce_min_sync(kAllLanes, time);
+      const int best = __ffs(__ballot_sync(kAllLanes, time == soonest)) - 1;
       high = __shfl_sync(kAllLanes, span, best);
       low = __shfl_sync(kAllLanes, span, max(best - 1, 0));
     }
     span_ = high;
+    return soonest;
   }
 
   __device__ __forceinline__ void cut_long_units() {
@@ -325,6 +331,7 @@ class Planner {
 template <Rule kRule>
 __global__ __launch_bounds__(kPlanThreads, 1) void plan_kernel(const __grid_constant__ Params params) {
   __shared__ PlanShared shared;
+  ptx::wait_for_earlier_kernels();
   ptx::release_dependents();
   Workspace& workspace = params.workspace();
   if (const int block = kPlanThreads - 1 - threadIdx.x; !blockIdx.x && block < kMostBlocks) {

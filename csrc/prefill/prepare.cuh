@@ -8,22 +8,27 @@
 
 namespace pla::prefill {
 
-using Products = float[8 * kChunkTiles];  // a warp's 16 earlier tokens x 64 later ones
-
-template <typename Element>
-__device__ __forceinline__ void start_products(Products& products, ptx::Descriptor rows, ptx::Descriptor columns) {
+// A warp's 16 earlier tokens x 64 later ones, or 128 with the queries after the keys.
+template <typename Element, int kFloats>
+__device__ __forceinline__ void multiply(float (&products)[kFloats], ptx::Descriptor rows, ptx::Descriptor columns) {
+  constexpr int kN = 2 * kFloats;
   ptx::wgmma_fence();
-  ptx::wgmma<Element, kChunk, false>(products, rows, columns);
+  ptx::wgmma<Element, kN, false>(products, rows, columns);
 #pragma unroll
   for (int tile = 1; tile < kHeadTiles; ++tile) {
     const uint32_t offset = KeysAndQueries::tile_offset(tile);
-    ptx::wgmma<Element, kChunk>(products, rows + offset, columns + offset);
+    ptx::wgmma<Element, kN>(products, rows + offset, columns + offset);
   }
   ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(products);
 }
 
+// Q' 2^G and P are stored this many powers of two larger, so that a strong decay does not take them out of fp16.
+constexpr int kQueryLift = 14;
+
 // Of token 16 warp + lane % 16.
-__device__ __forceinline__ float squared_norm(const Products& products, int warp, uint32_t lane) {
+__device__ __forceinline__ float squared_norm(const float* products, int warp, uint32_t lane) {
   const auto own = [&](int i) {
     return ptx::select(warp & 2, ptx::select(warp & 1, products[24 + i], products[16 + i]),
                        ptx::select(warp & 1, products[8 + i], products[i]));
@@ -40,19 +45,19 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
   const float value = coefficients.value[token] * key.factor;
   coefficients.value[token] = value;
   coefficients.prediction[token] = value * key.factor * from_start;
-  coefficients.from_start[token] = from_start;
   coefficients.to_end[token] = to_end;
-  coefficients.output[token] = params.scale * query.factor;
-  coefficients.later[token] = log_decay - query.exponent;
+  coefficients.output[token] = params.scale * query.factor * power_of_two(-kQueryLift);
+  coefficients.later[token] = log_decay + (kQueryLift - query.exponent);
   coefficients.earlier[token] = log_decay + key.exponent;
-  coefficients.strength[token] = -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent);
-  coefficients.shrink[token] = key.shrink();
-  coefficients.shrink[kChunk + token] = query.shrink();
+  coefficients.strength[token] =
+      -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent - kQueryLift);
+  coefficients.shrink[token] = power_of_two(-key.exponent);
+  coefficients.shrink[kChunk + token] = from_start * power_of_two(kQueryLift - query.exponent);
 }
 
 // Writes -A from K K^T, and P from K Q^T. The loop is rolled up, for the instruction cache.
 template <bool kCouplings, bool kScores>
-__device__ __forceinline__ void publish_triangles(Products& key_products, Products& query_products,
+__device__ __forceinline__ void publish_triangles(float* key_products, float* query_products,
                                                   const Coefficients& coefficients, Triangles& triangles, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   const float earlier[2] = {coefficients.earlier[warp * kTile + tile_row(0, lane)],
@@ -115,35 +120,27 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
   const auto keys = ptx::Descriptor::swizzled(ptx::shared_address(&tiles)), queries = keys + sizeof(Panel);
   const uint32_t lane = ptx::opaque(lane_index()), token = warp * kTile + lane % kTile;
 
-  Products key_products, query_products;
   float query_norm = 0.5f;
-  if constexpr (kOutputs) start_products<Element>(query_products, queries, queries);
-  start_products<Element>(key_products, keys, keys);
   if constexpr (kOutputs) {
-    ptx::wgmma_wait<1>();
-    ptx::pin(query_products);
-    query_norm = squared_norm(query_products, warp, lane);
-    // Without a store here, ptxas reads the diagonal late, and needs registers for a third product.
+    float products[kChunk / 2];
+    multiply<Element>(products, queries, queries);
+    query_norm = squared_norm(products, warp, lane);
+    // Without a store here, ptxas reads the diagonal late, and needs registers for both products.
     coefficients.output[token] = query_norm;
     __syncwarp();
-    start_products<Element>(query_products, keys, queries);
   }
-  ptx::wgmma_wait<kOutputs>();
-  ptx::pin(key_products);
-  const float key_norm = squared_norm(key_products, warp, lane);
+  float products[kOutputs ? kChunk : kChunk / 2];
+  multiply<Element>(products, keys, keys);
+  const float key_norm = squared_norm(products, warp, lane);
   if (lane < kTile) publish_coefficients<Element>(coefficients, params, token, key_norm, query_norm);
 
   if (Config::kTriangleStages < Config::kStages && turn.count >= Config::kTriangleStages) {
     const Turn<Config> previous = {turn.count - Config::kTriangleStages};
     shared.scanned[previous.stage()].wait(previous.phase());
   }
-  if constexpr (kOutputs) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(query_products);
-  }
   ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
   if constexpr (kDelta || kOutputs)
-    publish_triangles<kDelta, kOutputs>(key_products, query_products, coefficients, shared.ring.triangles(turn), warp);
+    publish_triangles<kDelta, kOutputs>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn), warp);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
   convert_rows<Config, kOutputs>(tiles, coefficients, warp);

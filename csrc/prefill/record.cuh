@@ -19,11 +19,14 @@ template <typename Element>
 __device__ __forceinline__ float strip_norms(KeysAndQueries& tiles, int warp) {
   const uint32_t keys = ptx::shared_address(key_strip(tiles, warp));
   float products[2][4] = {};
+  Fragment rows[kHeadTiles];
 #pragma unroll
-  for (int tile = 0; tile < kHeadTiles; ++tile) {
-    const Fragment rows = load_stacked(keys + tile / 4 * KeysAndQueries::kPanelStride, sizeof(Panel), tile % 4);
-    ptx::mma<Element>(products[0], rows, rows.quarter[0], rows.quarter[2]);
-    ptx::mma<Element>(products[1], rows, rows.quarter[1], rows.quarter[3]);
+  for (int tile = 0; tile < kHeadTiles; ++tile)
+    rows[tile] = load_stacked(keys + tile / 4 * KeysAndQueries::kPanelStride, sizeof(Panel), tile % 4);
+#pragma unroll
+  for (int i = 0; i < 4 * kHeadTiles; ++i) {
+    const uint32_t* const side = rows[i / 4].quarter + i / 2 % 2 * 2;
+    ptx::mma<Element>(products[i % 2], side[0], side[1], side[i % 2]);
   }
   return gather_diagonal({products[0][0], products[0][1]}, {products[1][2], products[1][3]}, ptx::opaque(lane_index()));
 }
@@ -43,22 +46,29 @@ __device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, 
   }
 }
 
-// By the time that a warp calls `coupled`, all have finished the readout tiles and the coefficients, and have no more
-// use for the gates. Without kOutputs, all that comes from Q is rubbish.
-template <typename Element, bool kOutputs>
-__device__ __forceinline__ void make_record(const RecordParts& record, const Params& params, RecordSpace& space,
-                                            int warp, auto coupled) {
+// All that a warp can do alone, which it may do while the previous chunk is still scanned.
+template <typename Element>
+__device__ __forceinline__ StripGates begin_record(KeysAndQueries& tiles, RecordCoefficients& coefficients,
+                                                   const Params& params, RecordSpace& space, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   StripGates gates(params.call.g.dtype, [&]<typename Four>(int t, Four) {
     return four_channels<Four, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, lane);
   });
   float squared_norm;
   gates.activate(params.activation, space.terms.rate, reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane],
-                 [&] { squared_norm = strip_norms<Element>(record.readout, warp); });
+                 [&] { squared_norm = strip_norms<Element>(tiles, warp); });
   const int present = space.terms.tokens - warp * kStrip;
   if (present < kStrip) [[unlikely]] gates.replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
   space.strip_sums[warp][lane] = gates.log_decay();
-  publish_norms<Element>(record.coefficients, space, params, squared_norm, warp);
+  publish_norms<Element>(coefficients, space, params, squared_norm, warp);
+  return gates;
+}
+
+// By the time that a warp calls `coupled`, all have finished the readout tiles and the coefficients, and have no more
+// use for the gates. Without kOutputs, all that comes from Q is rubbish.
+template <typename Element, bool kOutputs>
+__device__ __forceinline__ void finish_record(const RecordParts& record, RecordSpace& space, const StripGates& gates,
+                                              int warp, auto coupled) {
   meet_other_strips();
 
   const TileSums sums(space);

@@ -51,6 +51,7 @@ __global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_
   const PrefillArguments& call = params.call;
   const uint32_t item = gridDim.x - 1 - blockIdx.x;
   const int warp = warp_index();
+  ptx::wait_for_earlier_kernels();
   ptx::release_dependents();
   if (warp == 0) {
     const uint32_t value_heads = call.value_heads, head = item % value_heads;
@@ -73,7 +74,8 @@ __global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_
   shared.loaded.wait(0);
 
   Record& record = static_cast<Record*>(call.records)[item];
-  make_record<Element, true>({shared.readout, record.update, shared.coefficients}, params, shared.space, warp, [] {});
+  const StripGates gates = begin_record<Element>(shared.readout, shared.coefficients, params, shared.space, warp);
+  finish_record<Element, true>({shared.readout, record.update, shared.coefficients}, shared.space, gates, warp, [] {});
   __syncthreads();
 
   if (warp > kInvertWarps) return;

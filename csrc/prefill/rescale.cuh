@@ -15,7 +15,8 @@ struct RowScale {
   float factor;  // what the shrunk row is to be multiplied by
 
   __device__ __forceinline__ RowScale(float squared_norm, bool normalize) {
-    constexpr int kLeastExponent = std::is_same_v<Element, half> ? -15 : -63;  // so that shrink() is an Element
+    // So that shrink() is an Element, and the product of two is a float with room to spare.
+    constexpr int kLeastExponent = std::is_same_v<Element, half> ? -15 : -50;
     exponent = max((exponent_of(squared_norm) >> 1) + 1, kLeastExponent);
     factor = power_of_two(exponent) * (normalize ? ptx::rsqrt(squared_norm + kNormEpsilon) : 1.0f);
   }

@@ -81,25 +81,59 @@ __device__ __forceinline__ void end_job(const State& state, const Params& params
   }
 }
 
-template <typename Config, bool kOutputs>
-__device__ __forceinline__ void scan_chunk(State& state, const Params& params, Shared<Config>& shared,
-                                           Turn<Config>& turn, bool& unscaled, int group, int warp) {
-  const uint32_t stage = turn.stage();
-  if constexpr (Config::kMakesRecords) {
-    auto& ring = shared.ring;
-    shared.loaded[stage].wait(turn.phase());
-    make_record<typename Config::Element, kOutputs>({ring.readout(turn), ring.update(turn), ring.coefficients(turn)},
-                                                    params, ring.space, group * kGroupWarps + warp,
-                                                    [&] { shared.coupled[stage].arrive_as_warp(); });
-    shared.inverted[stage].arrive_as_warp();
+// Scans the chunks of one job.
+template <typename Config>
+class JobScan {
+ public:
+  __device__ __forceinline__ JobScan(State& state, const Params& params, Shared<Config>& shared, Turn<Config>& turn,
+                                     int chunks, int group, int warp)
+      : state_(state), params_(params), shared_(shared), turn_(turn), end_(turn.count + chunks), group_(group), warp_(warp) {
+    begin_chunk(turn);
   }
-  // This late, so that KDA's state arrives while its record is made.
-  if (unscaled) [[unlikely]] choose_scale(state);
-  unscaled = params.call.batch_invariant;  // as in a call that begins with the next chunk
-  advance<Config, kOutputs>(state, shared, turn, group, warp);
-  shared.scanned[stage].arrive_as_warp();
-  ++turn.count;
-}
+
+  __device__ __forceinline__ int chunks_left() const { return end_ - turn_.count; }
+
+  template <bool kOutputs>
+  __device__ __forceinline__ void scan_chunk() {
+    const uint32_t stage = turn_.stage();
+    if constexpr (Config::kMakesRecords) {
+      auto& ring = shared_.ring;
+      finish_record<Element, kOutputs>({ring.readout(turn_), ring.update(turn_), ring.coefficients(turn_)}, ring.space,
+                                       gates_, strip(), [&] { shared_.coupled[stage].arrive_as_warp(); });
+      shared_.inverted[stage].arrive_as_warp();
+    }
+    // This late, so that KDA's state arrives while its record is made.
+    if (unscaled_) [[unlikely]] choose_scale(state_);
+    unscaled_ = params_.call.batch_invariant;  // as in a call that begins with the next chunk
+    advance<Config, kOutputs>(state_, shared_, turn_, group_, warp_, [&] {
+      if (chunks_left() > 1) begin_chunk({turn_.count + 1});
+      else gates_ = {};  // frees their registers
+    });
+    shared_.scanned[stage].arrive_as_warp();
+    ++turn_.count;
+  }
+
+ private:
+  using Element = typename Config::Element;
+  State& state_;
+  const Params& params_;
+  Shared<Config>& shared_;
+  Turn<Config>& turn_;
+  const uint32_t end_;
+  const int group_, warp_;
+  bool unscaled_ = true;
+  StripGates gates_;
+
+  __device__ __forceinline__ int strip() const { return group_ * kGroupWarps + warp_; }
+
+  __device__ __forceinline__ void begin_chunk(Turn<Config> turn) {
+    if constexpr (Config::kMakesRecords) {
+      auto& ring = shared_.ring;
+      shared_.loaded[turn.stage()].wait(turn.phase());
+      gates_ = begin_record<Element>(ring.readout(turn), ring.coefficients(turn), params_, ring.space, strip());
+    }
+  }
+};
 
 // An empty job still takes a turn, which the other roles spend on whatever the stage held.
 template <typename Config>
@@ -129,23 +163,21 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     const int chunks = uniform(job.chunks);
     if (chunks < 0) break;
     const auto rows = [&] { return WarpRows{(job.first_panel + group) * kGroupWarps + warp}; };
-    const uint32_t end = turn.count + chunks;
 
     State state;
     begin_job(state, params, job, rows());
     if (chunks == 0) {
       pass_turn(shared, turn);
     } else {
-      bool unscaled = true;
+      JobScan<Config> scan(state, params, shared, turn, chunks, group, warp);
       if constexpr (Config::kPlanned) {
-        for (int left = uniform(job.silent_chunks); left > 0; --left)
-          scan_chunk<Config, false>(state, params, shared, turn, unscaled, group, warp);
+        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>();
         if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
       }
-      while (turn.count != end) {
-        scan_chunk<Config, true>(state, params, shared, turn, unscaled, group, warp);
+      while (scan.chunks_left()) {
+        scan.template scan_chunk<true>();
         if (call.checkpoint_entries) [[unlikely]]
-          store_checkpoints(state, call, job, job.first_chunk + job.chunks + turn.count - end, rows().first_channel());
+          store_checkpoints(state, call, job, job.first_chunk + job.chunks - scan.chunks_left(), rows().first_channel());
       }
     }
     end_job(state, params, job, rows());

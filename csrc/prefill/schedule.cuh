@@ -79,7 +79,8 @@ class Schedule {
     const int unit = unit_, member = Config::kPlanned ? blockIdx.x % call.team : 0;
     const bool is_split = Config::kPlanned && unit < 0;
     const uint32_t head_unit = static_cast<uint32_t>(unit) / Config::kBlocksPerHead;
-    Split split = {static_cast<int>(head_unit / params.teams), static_cast<int>(head_unit % params.teams)};
+    const uint32_t teams = Config::kPlanned ? params.teams : call.value_heads;
+    Split split = {static_cast<int>(head_unit / teams), static_cast<int>(head_unit % teams)};
     if (is_split) split = unit == share.end.unit ? share.last : read_plan(params.workspace().splits[unit + share.splits]);
     const int n = split.sequence, part = part_;
     const int begin = unit == share.begin.unit ? share.begin.chunk : 0;
@@ -103,7 +104,7 @@ class Schedule {
            .source = {continues && call.initial.pool.data && !padding ? Endpoint::kPool : Endpoint::kNone, row},
            .target = {padding || final_row == kNoRow ? Endpoint::kNone : Endpoint::kPool, final_row},
            .sequence = n,
-           .head = split.team * call.team + member,
+           .head = Config::kPlanned ? split.team * call.team + member : split.team,
            .first_panel = unit & Config::kBlocksPerHead - 1};
     bool has_values = true;
     if constexpr (Config::kPlanned) {

@@ -80,40 +80,9 @@ struct alignas(2 * sizeof(Stored)) StoredPair {
   Stored first, second;
 };
 
-// Four floats of a row of a tile, from a lane's two pairs to four neighbours, or back. Neighbouring lanes trade a
-// pair, so that an access moves 64 bytes of each row rather than 32.
-__device__ __forceinline__ float4 trade_pairs(float4 x) {
-  const bool odd = lane_index() % 2;
-  const float first = __shfl_xor_sync(kAllLanes, odd ? x.x : x.z, 1);
-  const float second = __shfl_xor_sync(kAllLanes, odd ? x.y : x.w, 1);
-  return {odd ? first : x.x, odd ? second : x.y, odd ? x.z : first, odd ? x.w : second};
-}
-
-// Of a k-last fp32 pool. Calls visit(i, address) for floats i, i + 1, i + 4 and i + 5, once they are traded.
-__device__ __forceinline__ void for_each_four(const View<4>& pool, int row, int head, int first_channel, auto visit) {
-  const int lane = lane_index();
-  float* const first = static_cast<float*>(pool.data) + row * pool.stride[0] + head * pool.stride[1] +
-                       (first_channel + tile_row(0)) * pool.stride[2] + lane % 2 * 8 + lane / 2 % 2 * 4;
-#pragma unroll
-  for (int i = 0; i < 2 * kHeadTiles; ++i)
-    visit(i / 2 * 8 + i % 2 * 2, reinterpret_cast<float4*>(first + i % 2 * 8 * pool.stride[2] + i / 2 * kTile));
-}
-
 template <typename Stored>
 __device__ __forceinline__ void load_as(State& state, const View<4>& pool, int row, int head, int first_channel) {
-  if (std::is_same_v<Stored, float> && pool.stride[3] == 1) {
-    for_each_four(pool, row, head, first_channel, [&](int i, const float4* address) {
-      const float4 four = *address;
-      float* const x = state.values + i;
-      x[0] = four.x, x[1] = four.y, x[4] = four.z, x[5] = four.w;
-    });
-#pragma unroll
-    for (int i = 0; i < 2 * kHeadTiles; ++i) {
-      float* const x = state.values + i / 2 * 8 + i % 2 * 2;
-      const float4 own = trade_pairs({x[0], x[1], x[4], x[5]});
-      x[0] = own.x, x[1] = own.y, x[4] = own.z, x[5] = own.w;
-    }
-  } else if (pool.stride[3] == 1) {
+  if (pool.stride[3] == 1) {
     for_each_pair<Stored, true>(pool, row, head, first_channel, [&](int i, const Stored* address, int64_t) {
       const StoredPair<Stored> pair = *reinterpret_cast<const StoredPair<Stored>*>(address);
       state.values[i] = pair.first;
@@ -131,12 +100,7 @@ template <typename Stored>
 __device__ __forceinline__ void store_as(const State& state, const View<4>& pool, int row, int head,
                                          int first_channel) {
   const float unscale = power_of_two(-static_cast<int>(ptx::opaque(state.exponent)));
-  if (std::is_same_v<Stored, float> && pool.stride[3] == 1) {
-    for_each_four(pool, row, head, first_channel, [&](int i, float4* address) {
-      const float* x = state.values + i;
-      *address = trade_pairs({x[0] * unscale, x[1] * unscale, x[4] * unscale, x[5] * unscale});
-    });
-  } else if (pool.stride[3] == 1) {
+  if (pool.stride[3] == 1) {
     for_each_pair<Stored, true>(pool, row, head, first_channel, [&](int i, Stored* address, int64_t) {
       *reinterpret_cast<StoredPair<Stored>*>(address) = {state.values[i] * unscale, state.values[i + 1] * unscale};
     });

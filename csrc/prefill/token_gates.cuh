@@ -26,15 +26,8 @@ class ChunkGates {
   // For each chunk in turn.
   __device__ __forceinline__ void fetch(const Params& params, int tokens) {
     present_ = tokens - 2 * lane_index();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (i < present_) {
-        g_[i] = ptx::load_word_or_half(g_address_ + i * params.g_token_bytes, params.call.g.dtype == kFloat32);
-        if constexpr (kHasBeta)
-          beta_[i] =
-              ptx::load_word_or_half(beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype == kFloat32);
-      }
-    }
+    fetch_pair(g_, g_address_, params.g_token_bytes, params.call.g.dtype);
+    if constexpr (kHasBeta) fetch_pair(beta_, beta_address_, params.beta_token_bytes, params.call.beta.dtype);
     g_address_ += kChunk * params.g_token_bytes;
     if constexpr (kHasBeta) beta_address_ += kChunk * params.beta_token_bytes;
   }
@@ -45,6 +38,17 @@ class ChunkGates {
   const char *g_address_, *beta_address_;
   uint32_t g_[2] = {}, beta_[2] = {}, a_log_ = 0, dt_bias_ = 0;
   int present_;
+
+  // One branch for the type, since a load waits for any other that may write its register.
+  __device__ __forceinline__ void fetch_pair(uint32_t (&pair)[2], const char* first, int64_t step, DType dtype) const {
+    if (dtype == kFloat32) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) pair[i] = ptx::load_word_if(i < present_, first + i * step, 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) pair[i] = i < present_ ? ptx::load_half_word(first + i * step) : 0;
+    }
+  }
 };
 
 template <bool kHasBeta>

@@ -38,7 +38,8 @@ struct alignas(16) Share {
   int step;          // between units, or 0 for parts of one Split
   int most_chunks;   // of a unit that is not among the splits
   int splits;        // in the plan
-  int has_maps, has_warm_ups;
+  bool has_maps, has_warm_ups;
+  bool halves;  // the blocks take half heads in turn instead
   Split last;  // that of `end`, which saves a trip to memory
 };
 

@@ -56,6 +56,18 @@ __device__ __forceinline__ void mma(float* d, const Fragment& a, uint32_t b_left
 #undef PLA_MMA
 }
 
+// d[16 x 8] += a[16 x 8] b^T, for single quarters.
+template <typename Element>
+__device__ __forceinline__ void mma(float* d, uint32_t a_top, uint32_t a_bottom, uint32_t b) {
+#define PLA_MMA(TYPE)                                                                                            \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
+      : "r"(a_top), "r"(a_bottom), "r"(b))
+  if constexpr (std::is_same_v<Element, half>) PLA_MMA("f16");
+  else PLA_MMA("bf16");
+#undef PLA_MMA
+}
+
 // d[16 x 8] += a[16 x 8] b, with each operand cut to 10 bits of mantissa. Lane l holds column l % 4 of a and the one
 // 4 further, in the order of a Fragment's quarters, and those rows of column l / 4 of b.
 __device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], float b_top, float b_bottom) {

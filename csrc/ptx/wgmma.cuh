@@ -82,8 +82,12 @@ __device__ __forceinline__ void wgmma(float* d, const Fragment& a, Descriptor b)
 // Floats are cut to 10 bits of mantissa.
 template <typename Element, int kN, bool kAccumulate = true>
 __device__ __forceinline__ void wgmma(float* d, Descriptor a, Descriptor b) {
-  static_assert(kN == 64 || (kN == 32 && std::is_same_v<Element, float>));
-  if constexpr (std::is_same_v<Element, half>) {
+  static_assert(kN == 64 || kN == (std::is_same_v<Element, float> ? 32 : 128));
+  if constexpr (kN == 128 && std::is_same_v<Element, half>) {
+    PLA_FROM_SHARED("n128k16.f32.f16.f16 {" PLA_R64 "}, %64, %65, %66, 1, 1, 0, 0;", PLA_D64);
+  } else if constexpr (kN == 128) {
+    PLA_FROM_SHARED("n128k16.f32.bf16.bf16 {" PLA_R64 "}, %64, %65, %66, 1, 1, 0, 0;", PLA_D64);
+  } else if constexpr (std::is_same_v<Element, half>) {
     PLA_FROM_SHARED("n64k16.f32.f16.f16 {" PLA_R32 "}, %32, %33, %34, 1, 1, 0, 0;", PLA_D32);
   } else if constexpr (std::is_same_v<Element, nv_bfloat16>) {
     PLA_FROM_SHARED("n64k16.f32.bf16.bf16 {" PLA_R32 "}, %32, %33, %34, 1, 1, 0, 0;", PLA_D32);

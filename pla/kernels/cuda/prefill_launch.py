@@ -124,7 +124,7 @@ def launch(call: PrefillCall, operands: bytes) -> None:
     planned = tokens >= _PLANNED_FROM and 0 < call.sequences <= _MOST_PLANNED_SEQUENCES
     records, workspace, team = None, None, 1
     if planned and not (call.batch_invariant and half_heads):
-        half_heads = False
+        half_heads = half_heads and call.rule != "kda"  # which needs records for them
         workspace = q.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
         team = _team(value_heads // heads, multiprocessors)
     elif call.rule == "kda" and half_heads:
