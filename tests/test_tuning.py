@@ -2,6 +2,7 @@
 
 import json
 import timeit
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -54,7 +55,7 @@ def kernel(monkeypatch, paths):
 
     stand_in.run = run
     monkeypatch.setitem(dispatch.BACKENDS, "cuda", stand_in)
-    monkeypatch.setattr("pla.cli.workload._MOST_STEPS", 2)
+    monkeypatch.setattr("pla.cli.workload._CHAIN_STEPS", 2)
     monkeypatch.setattr(tune, "_current_gpu", lambda: CPU)
     monkeypatch.setattr(tune, "describe", lambda device: CHIP)
     monkeypatch.setattr(tune, "build_families", lambda names: True)
@@ -94,10 +95,42 @@ def test_a_version_1_table_keeps_opening(tmp_path, encoding):
     assert read_table(path, CHIP) == {SHAPE: FAST}
 
 
+def version_1_entries():
+    """Every configuration that a table of version 1 could give a shape."""
+    flags = (False, True)
+    for layer, ring, dtype, keys_last, group in product(flags, flags, ("fp32", "bf16"), flags, (1, 2, 4, 5)):
+        shape = {"layer": layer, "ring": ring, "state_dtype": dtype, "keys_last": keys_last, "group": group, "heads": 8}
+        blocks = [(*block, serial, False) for block in ((1, 4), (2, 2)) for serial in flags[:group]]
+        blocks += [(1, depth, False, False) for depth in (1, 2) if not ring and group <= 2 * depth]
+        blocks += [] if layer or ring or keys_last else [(1, 1, False, True)]
+        for block, streaming in product(blocks if layer or group == 1 else [], flags):
+            config = dict(zip(("warpgroups", "depth", "serial_heads", "split_keys"), block, strict=True))
+            yield shape, config | {"streaming": streaming}
+
+
+def test_every_entry_of_version_1_is_still_served(tmp_path):
+    path = tmp_path / "table.json"
+    for shape, config in version_1_entries():
+        path.write_text(json.dumps(json.loads(VERSION_1) | {"entries": [shape | config]}))
+        assert list(read_table(path, CHIP).values()) == [DecodeConfig(**config)]
+
+
+def test_tuning_extends_a_version_1_table(kernel, paths):
+    paths.tuned.parent.mkdir()
+    paths.tuned.write_text(VERSION_1)
+    bands = DecodeConfig(1, 1, bands=True)
+    kernel.us = {bands: 80}
+    assert main([*ONE_SHAPE, "--dtypes", "fp32"]) == 0
+    assert read_table(paths.tuned, CHIP) == {SHAPE: FAST, SHAPE._replace(state_dtype=torch.float32): bands}
+    assert json.loads(paths.tuned.read_text())["version"] == 2
+
+
 DAMAGE = {
     "truncated": (VERSION_1[:-9], "unreadable"),
     "foreign": ("[]", "other JSON"),
-    "newer": (VERSION_1.replace('"version": 1', '"version": 2'), "format version 1, got 2"),
+    "newer": (VERSION_1.replace('"version": 1', '"version": 3'), "format version 1 to 2, got 3"),
+    "list for a version": (VERSION_1.replace('"version": 1', '"version": [1]'), "format version"),
+    "version 2 without bands": (VERSION_1.replace('"version": 1', '"version": 2'), "entry 1"),
     "another card": (VERSION_1.replace("80GB", "40GB"), "got one for .*40GB"),
     "no entries": (VERSION_1.replace("entries", "rows"), "list of entries"),
     "missing field": (VERSION_1.replace('"depth": 4,', ""), "entry 1"),
@@ -126,6 +159,27 @@ def test_every_shipped_table_is_valid_and_named_for_its_device():
         chip = CHIP._replace(**json.loads(path.read_bytes())["device"])
         assert path.name == file_name(chip)
         assert read_table(path, chip)
+
+
+@pytest.mark.parametrize(
+    ("keys_last", "heads", "expected"),
+    [
+        (True, 32, DecodeConfig(1, 1, streaming=True, bands=True)),
+        (True, 64, DecodeConfig(1, 1, streaming=True)),
+        (True, 1024, DecodeConfig(1, 2)),
+        (False, 64, DecodeConfig(1, 1, streaming=True, bands=True)),
+        (False, 128, DecodeConfig(1, 1, streaming=True)),
+        (False, 1024, DecodeConfig(1, 2, split_keys=True)),
+    ],
+)
+def test_the_heuristic_takes_bands_while_they_all_fit_on_the_device(keys_last, heads, expected):
+    assert heuristic(DecodeShape(False, False, torch.float32, keys_last, 1, heads), 132) == expected
+
+
+def test_the_heuristic_always_gives_a_candidate():
+    flags, dtypes = (False, True), (torch.float32, torch.float16)
+    for shape in map(DecodeShape._make, product(flags, flags, dtypes, flags, (1, 2, 3, 16), HEAD_BUCKETS)):
+        assert heuristic(shape, 132) in candidates(shape)
 
 
 def test_a_warm_choice_costs_no_more_than_a_few_function_calls(paths):
@@ -214,6 +268,12 @@ def test_a_chain_returns_to_a_row_only_after_several_times_the_cache(kernel):
         for _ in range(4):
             workload.run_chain()
     assert sorted(slot for call in kernel.calls for slot in call.slots) == list(range(8))
+
+
+def test_one_chain_of_small_steps_fills_the_cache(kernel):
+    with dispatch.use_backend("cuda"):
+        Workload(SHAPE, CPU, l2_bytes=5 * 2**18).run_chain()
+    assert [call.slots for call in kernel.calls] == [[slot] for slot in range(5, 10)]
 
 
 @pytest.mark.hopper

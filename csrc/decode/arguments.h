@@ -33,7 +33,7 @@ struct DecodeArguments {
   Gate gate;
   Int requests, heads, value_heads, normalize_qk;
   double scale;
-  Int warpgroups, depth, streaming, serial_heads, split_keys, pdl, multiprocessors;
+  Int warpgroups, depth, streaming, serial_heads, split_keys, bands, pdl, multiprocessors;
   Ring ring;
   LayerParts layer;
 };

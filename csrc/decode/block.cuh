@@ -13,7 +13,7 @@ constexpr int kGroupWarps = kGroupThreads / 32;
 constexpr int kMaxRingCapacity = 16;
 
 template <typename Stored_, bool kKeysLast_, bool kLayer_, bool kUsual_, int kGroups_, int kDepth_, bool kRing_,
-          bool kSplitsKeys_ = false>
+          bool kSplitsKeys = false>
 struct Config {
   using Stored = Stored_;
   using Params = decode::Params<kUsual_>;
@@ -24,11 +24,9 @@ struct Config {
   static constexpr int kTiles = kGroups * kDepth;
   static constexpr int kBlocksPerHead = kHeadTiles / kTiles;
   static constexpr bool kWholeHead = kBlocksPerHead == 1;
-  static constexpr bool kResidentHead = kWholeHead && kInPlace && !kKeysLast && !kRing;
-  // A head's four blocks swap places with their warps: each takes 32 whole lines of a v-last pool, a warp for each
-  // tile.
-  static constexpr bool kSplitsKeys = kSplitsKeys_;
-  static_assert(!kSplitsKeys || (kTiles == 1 && !kKeysLast && !kLayer));
+  // Warps take whole lines of a v-last head instead of tiles. That costs nothing if the block has all of the head.
+  static constexpr bool kByLines = !kKeysLast && !kRing && (kSplitsKeys || kWholeHead);
+  static constexpr bool kSendsSums = kByLines && !kWholeHead;
   static_assert(kWholeHead || !kRing, "a head's fill count has one owner");
 };
 
@@ -42,13 +40,19 @@ struct Place {
 };
 
 template <typename Config>
-__device__ __forceinline__ Place first_place(const typename Config::Params& params) {
+__device__ __forceinline__ Place place_of_block(const typename Config::Params& params) {
   const uint32_t turns = Config::kLayer && Config::kWholeHead ? params.heads_per_block : 1;
   return {.request = params.first_request + blockIdx.z,
           .key_head = blockIdx.y,
           .head = blockIdx.y * params.group + blockIdx.x / Config::kBlocksPerHead * turns,
-          .part_of_head = blockIdx.x % Config::kBlocksPerHead,
-          .warp = static_cast<uint32_t>(warp_index())};
+          .part_of_head = blockIdx.x % Config::kBlocksPerHead};
+}
+
+template <typename Config>
+__device__ __forceinline__ Place first_place(const typename Config::Params& params) {
+  Place place = place_of_block<Config>(params);
+  place.warp = warp_index();
+  return place;
 }
 
 template <typename Config>
@@ -59,14 +63,7 @@ __device__ __forceinline__ uint32_t group_of(const Place& place) {
 // The first of the tiles that this thread's warpgroup takes in turn.
 template <typename Config>
 __device__ __forceinline__ uint32_t first_tile(const Place& place) {
-  if constexpr (Config::kSplitsKeys) return place.warp;
   return place.part_of_head * Config::kTiles + group_of<Config>(place) * Config::kDepth;
-}
-
-// Which quarter of a tile's lines this thread's warp holds.
-template <typename Config>
-__device__ __forceinline__ uint32_t quarter_of_lines() {
-  return Config::kSplitsKeys ? blockIdx.x % kHeadTiles : threadIdx.x % kGroupThreads / 32;
 }
 
 struct alignas(16) HeadVector {
@@ -81,12 +78,14 @@ template <typename Config>
 struct Shared {
   HeadVector vector[kGates], decay;  // q and k are normalised
   float beta;
-  // Each warp's share of S k and S q with a v-last pool. Successive tiles alternate, so one barrier each is enough.
-  float2 partial_sums[2][Config::kKeysLast ? 1 : Config::kGroups * kGroupWarps][Config::kKeysLast ? 1 : 32];
+  // Each warp's share of S k and S q with a v-last pool. Successive tiles alternate between two sets, so one barrier
+  // each is enough. By lines, there is a set for each of a lane's four rows.
+  float2 partial_sums[Config::kByLines ? 4 : 2][Config::kKeysLast ? 1 : Config::kGroups * kGroupWarps]
+                     [Config::kKeysLast ? 1 : 32];
 
   struct Nothing {};
   struct ForNorm {
-    HeadVector output, factors;
+    HeadVector factors;
     ptx::Barrier output_arrived;
   };
   struct ForRing {
@@ -94,10 +93,11 @@ struct Shared {
     float2 overlaps[kMaxRingCapacity];  // of each pending entry's decayed key with k and with q
   };
   struct ForSplitKeys {
-    float2 partial_sums[kHeadTiles][kGroupThreads];  // from each of the head's blocks
+    float2 partial_sums[Config::kBlocksPerHead][kGroupThreads];  // from each of the head's blocks
     ptx::Barrier sums_arrived;
   };
-  std::conditional_t<Config::kSplitsKeys, ForSplitKeys, Nothing> split;
+  std::conditional_t<Config::kSendsSums, ForSplitKeys, Nothing> split;
+  std::conditional_t<Config::kLayer || Config::kByLines, HeadVector, Nothing> output;  // before the norm
   std::conditional_t<Config::kLayer, ForNorm, Nothing> norm;
   std::conditional_t<Config::kRing, ForRing, Nothing> ring;
 };

@@ -7,19 +7,22 @@
 //   S       = S + outer(u, k)                            stored, or left as one more entry of the ring
 //
 // Taking o before the update lets S k and S q share one reduction. The time goes into moving the state, once in and
-// once out. A head is four tiles of 32 rows, and a block takes one, two or all four (Config). All arithmetic is fp32.
+// once out. A head is four tiles of 32 rows, and a block takes one, two or all four (Config). Of a v-last pool it
+// can take as many whole lines instead (lines.cuh), and a small batch can go in thinner bands (band.cuh). All
+// arithmetic is fp32, and in the same order.
 //
 // Who waits for whom. A warp waits for its own lines of a tile. A block's threads meet when q, k, v and the gates are
-// in shared memory, once more with a ring, and for each tile of a v-last pool. The blocks of a layer step that share a
-// key head are a cluster: they meet once, before the first of them overwrites the convolution's history and before any
-// sends its outputs to the first block of its head, which waits for them and applies the norm. Blocks that split a
-// head's keys are a cluster too, and send each other their shares of S k and S q.
+// in shared memory, once more with a ring, for each tile of a v-last pool, and twice by lines. The blocks of a layer
+// step that share a key head are a cluster: they meet once, before the first of them overwrites the convolution's
+// history and before any sends its outputs to the first block of its head, which waits for them and applies the norm.
+// Blocks that split a head's lines are in a cluster too, and send each other their shares of S k and S q instead.
 //
 // This file is built once for each PLA_STORED, PLA_KEYS_LAST and PLA_LAYER.
 
 #include <cuda_runtime.h>
 
 #include "common/shared_limit.cuh"
+#include "decode/band.cuh"
 #include "decode/prefetch.cuh"
 #include "decode/step.cuh"
 
@@ -29,7 +32,9 @@ namespace pla::decode {
 template <typename Config>
 constexpr int registers() {
   if (!Config::kUsual) return Config::kLayer ? 255 : 128;
-  if (Config::kLayer) return Config::kWholeHead ? 128 : 96;
+  if (Config::kLayer && Config::kWholeHead) return 128;
+  if (Config::kByLines) return Config::kDepth == 4 ? 128 : Config::kDepth == 2 ? 80 : Config::kLayer ? 72 : 64;
+  if (Config::kLayer) return 96;
   if (Config::kDepth == 1) return 64;
   return Config::kRing && Config::kGroups > 1 ? 80 : 96;
 }
@@ -46,8 +51,8 @@ __global__ __launch_bounds__(Config::kThreads, resident_blocks<Config>()) void s
   __shared__ Shared<Config> shared;
   Place place = first_place<Config>(params);
   if (__builtin_expect(place.request < params.prefetching_requests, false)) prefetch<Config>(params, place);
-  if constexpr (Config::kLayer) set_up_gathering(shared, place);
-  if constexpr (Config::kSplitsKeys) expect_partial_sums(shared, place);
+  if constexpr (Config::kLayer && !Config::kByLines) set_up_gathering(shared, place);
+  if constexpr (Config::kSendsSums) expect_partial_sums(shared, place);
   ptx::wait_for_earlier_kernels();
 
   const int heads = Config::kLayer && Config::kWholeHead ? params.heads_per_block : 1;
@@ -95,7 +100,8 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
   return heads;
 }
 
-template <typename Config, auto kKernel>
+template <typename Config, auto kKernel, int kTileBytes = Tiles<Config>::kBytes,
+          int kResidentBlocks = resident_blocks<Config>()>
 const char* launch(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
   int parallel_heads = params.group;
   if (Config::kLayer) parallel_heads = call.serial_heads ? 1 : heads_in_cluster(params.group, Config::kBlocksPerHead);
@@ -107,24 +113,24 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
   if (call.pdl) {
-    params.prefetching_requests = call.multiprocessors * resident_blocks<Config>() / (blocks_per_key_head * call.heads);
+    params.prefetching_requests = call.multiprocessors * kResidentBlocks / (blocks_per_key_head * call.heads);
     attributes[count] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (params.is_cluster || Config::kSplitsKeys) {
+  if (params.is_cluster || Config::kSendsSums) {
     attributes[count] = {.id = cudaLaunchAttributeClusterDimension};
-    attributes[count++].val.clusterDim = {Config::kSplitsKeys ? kHeadTiles : blocks_per_key_head, 1, 1};
+    attributes[count++].val.clusterDim = {Config::kLayer ? blocks_per_key_head : Config::kBlocksPerHead, 1, 1};
   }
 
   constexpr int kMaxGridZ = 65535;
-  constexpr int kMostBytes = Tiles<Config>::kBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
+  constexpr int kMostBytes = kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
   constexpr bool kExceedsLimit = kMostBytes + sizeof(Shared<Config>) > 48 * 1024;
   cudaError_t error = kExceedsLimit ? raise_shared_memory_limit<kMostBytes, kKernel>() : cudaSuccess;
   for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
     const cudaLaunchConfig_t config = {
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),
         .blockDim = dim3(Config::kThreads),
-        .dynamicSmemBytes = static_cast<size_t>(Tiles<Config>::kBytes + call.ring.capacity * params.ring.entry_bytes),
+        .dynamicSmemBytes = static_cast<size_t>(kTileBytes + call.ring.capacity * params.ring.entry_bytes),
         .stream = stream,
         .attrs = attributes,
         .numAttrs = count};
@@ -137,6 +143,9 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
 template <bool kUsual, int kGroups, int kDepth, bool kRing = false>
 using Built = Config<PLA_STORED, PLA_KEYS_LAST, PLA_LAYER, kUsual, kGroups, kDepth, kRing>;
 
+template <bool kUsual, int kDepth>
+using SplitKeys = Config<PLA_STORED, false, PLA_LAYER, kUsual, 1, kDepth, false, true>;
+
 template <typename Config, typename... Others>
 const char* launch_one_of(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
   if (call.warpgroups == Config::kGroups && call.depth == Config::kDepth)
@@ -145,14 +154,25 @@ const char* launch_one_of(const DecodeArguments& call, typename Config::Params& 
   else return "there is no kernel with these warpgroups and this depth";
 }
 
+// A dependent launch gains by starting beside the kernel before it, for which many bands leave no room.
+template <typename Config>
+bool leaves_room(const DecodeArguments& call) {
+  const int64_t blocks = int64_t{call.requests} * call.value_heads * Config::kBlocksPerHead;
+  return !call.pdl || 2 * blocks <= call.multiprocessors * Config::kResidentBlocks;
+}
+
 template <bool kUsual>
 const char* launch_step(const DecodeArguments& call, Params<kUsual>& params, cudaStream_t stream) {
-#if !PLA_LAYER && !PLA_KEYS_LAST
-  using Split = Config<PLA_STORED, false, false, kUsual, 1, 1, false, true>;
-  if (call.split_keys) return launch<Split, step_kernel<Split>>(call, params, stream);
-#endif
   if (call.ring.capacity)
     return launch_one_of<Built<kUsual, 1, 4, true>, Built<kUsual, 2, 2, true>>(call, params, stream);
+  if constexpr (kUsual && !PLA_LAYER && std::is_same_v<PLA_STORED, float>) {
+    using Bands = BandConfig<PLA_KEYS_LAST>;
+    if (call.bands && leaves_room<Bands>(call))
+      return launch<Bands, band_kernel<Bands>, 0, Bands::kResidentBlocks>(call, params, stream);
+  }
+  if constexpr (!PLA_KEYS_LAST) {
+    if (call.split_keys) return launch_one_of<SplitKeys<kUsual, 1>, SplitKeys<kUsual, 2>>(call, params, stream);
+  }
   return launch_one_of<Built<kUsual, 1, 1>, Built<kUsual, 1, 2>, Built<kUsual, 1, 4>, Built<kUsual, 2, 2>>(call, params,
                                                                                                            stream);
 }

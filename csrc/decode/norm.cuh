@@ -43,11 +43,27 @@ __device__ __forceinline__ void set_up_gathering(Shared<Config>& shared, const P
 template <typename Config>
 __device__ __forceinline__ void gather_output(Shared<Config>& shared, const Place& place, int row, float output) {
   if constexpr (Config::kWholeHead) {
-    shared.norm.output.at[row] = output;
+    shared.output.at[row] = output;
   } else {
     // A cluster is one row of the grid, so blockIdx.x is a block's rank.
-    ptx::send(blockIdx.x - place.part_of_head, shared.norm.output.at[row], output, shared.norm.output_arrived);
+    ptx::send(blockIdx.x - place.part_of_head, shared.output.at[row], output, shared.norm.output_arrived);
   }
+}
+
+// Called by a warp that has a head's outputs.
+template <typename Config>
+__device__ __forceinline__ Quad normalized(const typename Config::Params& params, Shared<Config>& shared,
+                                           const Quad& output) {
+  const Quad factors = shared.norm.factors.quad();
+  const float inverse_rms = rsqrtf(fmaf(warp_dot(output, output), 1.0f / kHeadDim, params.layer.norm_eps));
+  return output * repeated(inverse_rms) * factors;
+}
+
+template <typename Config>
+__device__ __forceinline__ void store_output_quad(const typename Config::Params& params, const Place& place,
+                                                  const Quad& output) {
+  const auto& out = params.out;
+  store_quad<Config::kUsual>(out.at(place.request, place.head, first_channel()), out.stride[2], out.dtype, output);
 }
 
 // Called by the whole block, once it has sent its outputs.
@@ -58,15 +74,11 @@ __device__ __forceinline__ void write_normalized(const typename Config::Params& 
   if (place.warp != kGates || place.part_of_head) return;
   if constexpr (!Config::kWholeHead) {
     ptx::Barrier& arrived = shared.norm.output_arrived;
-    if (lane_index() == 0) arrived.expect_bytes(sizeof(shared.norm.output));
+    if (lane_index() == 0) arrived.expect_bytes(sizeof(shared.output));
     arrived.arrive_as_warp();
     arrived.wait(0);
   }
-  const Quad output = shared.norm.output.quad(), factors = shared.norm.factors.quad();
-  const float inverse_rms = rsqrtf(fmaf(warp_dot(output, output), 1.0f / kHeadDim, params.layer.norm_eps));
-  const auto& out = params.out;
-  store_quad<Config::kUsual>(out.at(place.request, place.head, first_channel()), out.stride[2], out.dtype,
-                             output * repeated(inverse_rms) * factors);
+  store_output_quad<Config>(params, place, normalized(params, shared, Quad(shared.output.quad())));
 }
 
 }  // namespace pla::decode

@@ -2,10 +2,14 @@
 #pragma once
 
 #include "decode/inputs.cuh"
-#include "decode/resident_head.cuh"
+#include "decode/lines.cuh"
 #include "decode/ring.cuh"
 
 namespace pla::decode {
+
+// How a block's part of the state reaches it.
+template <typename Config>
+using Tiles = std::conditional_t<Config::kByLines, LineChunks<Config>, TileQueue<Config>>;
 
 template <typename Config>
 __device__ __forceinline__ void write_output(const typename Config::Params& params, const Place& place, uint32_t row,
@@ -21,50 +25,12 @@ __device__ __forceinline__ void clear_output(const typename Config::Params& para
   write_output<Config>(params, place, place.part_of_head * kRows + threadIdx.x, 0.0f, threadIdx.x < kRows);
 }
 
-// A block that takes several heads in turn prepares q and k with the first one only.
+// Called by the whole block, once its inputs are published.
 template <typename Config>
-__device__ __forceinline__ void step_head(const typename Config::Params& params, Shared<Config>& shared, Place place,
-                                          bool first_head) {
-  Tiles<Config> tiles(params, place);
-  PendingUpdates<Config> pending(params.ring);
-  Window<Config::kUsual> window;
-
-  // Each role has its own copy of these lines, so that its loads overlap the slot's and its arithmetic the state's.
-  // They hold ptxas to that order: a __syncwarp() costs nothing and keeps loads in place, and the branch keeps the
-  // arithmetic behind the state's copies. The slot must not cross a branch, as all loads that do are awaited together.
-  const auto prepare = [&](auto&& role) {
-    const Slot slot(params.initial, place.request);
-    __syncwarp();
-    role.fetch(params, place);
-    __syncwarp();
-    place.row = slot.row;
-    place.is_live = !slot.is_padding(params.initial);
-    if constexpr (Config::kRing) pending.fetch_count(place);
-    role.fetch_from_row(params, place);
-    __syncwarp();
-    tiles.start(params, place);
-    if (place.is_live) role.publish(params, place, shared);
-  };
-  constexpr bool kHasSpareWarps = Config::kGroups > 1 || (Config::kLayer && Config::kWholeHead);
-  const bool projects = place.warp < kGates && (first_head || place.warp == kValue);
-  if (projects) prepare(Projection<Config>(window));
-  else if (kHasSpareWarps && place.warp != kGates) prepare(NoInput());
-  else if (params.decay_per_channel) prepare(Gates<Config, kLaneChannels>());
-  else prepare(Gates<Config, 1>());
-  if (!place.is_live) {
-    ptx::wait_for_copies();  // their zeros must land while the shared memory is still this block's
-    return clear_output<Config>(params, place);
-  }
-
-  const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
-  if constexpr (Config::kRing) pending.load_entries(place);
-  if constexpr (Config::kResidentHead) ptx::wait_for_copies();
-  __syncthreads();
-  // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
-  ptx::release_dependents();
-  const bool meets_cluster = Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster);
-  if (meets_cluster || Config::kSplitsKeys) ptx::cluster_arrive();
-
+__device__ __forceinline__ void step_tiles(const typename Config::Params& params, Shared<Config>& shared,
+                                           const Place& place, TileQueue<Config>& tiles,
+                                           PendingUpdates<Config>& pending, const Slot& final_slot,
+                                           bool meets_cluster) {
   const bool has_norm = Config::kLayer && params.has_norm;
   const bool defers = Config::kRing && !pending.is_full();
   const bool stores = Config::kInPlace ? !defers : !final_slot.is_padding(params.final);
@@ -110,18 +76,59 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
     }
     write_output<Config>(params, place, row, output, !has_norm && share.writes);
     if (defers && share.writes) pending.append_update(place, row, update);
-    if constexpr (Config::kResidentHead) {
-      if (share.writes) shared.vector[kValue].at[row] = update;
-    } else if (stores) {
+    if (stores) {
       tile.add_outer(updates, key);
       store_tile<Config>(params, tile, final_slot.row, place.head, first_row, share.key);
     }
   }
+}
 
-  if constexpr (Config::kResidentHead) {
-    __syncthreads();
-    tiles.store_updated(params, place, shared, Quad(shared.vector[kValue].quad()));
+// A block that takes several heads in turn prepares q and k with the first one only.
+template <typename Config>
+__device__ __forceinline__ void step_head(const typename Config::Params& params, Shared<Config>& shared, Place place,
+                                          bool first_head) {
+  Tiles<Config> tiles(params, place);
+  PendingUpdates<Config> pending(params.ring);
+  Window<Config::kUsual> window;
+
+  // Each role has its own copy of these lines, so that its loads overlap the slot's and its arithmetic the state's.
+  // They hold ptxas to that order: a __syncwarp() costs nothing and keeps loads in place, and the branch keeps the
+  // arithmetic behind the state's copies. The slot must not cross a branch, as all loads that do are awaited together.
+  const auto prepare = [&](auto&& role) {
+    const Slot slot(params.initial, place.request);
+    __syncwarp();
+    role.fetch(params, place);
+    __syncwarp();
+    place.row = slot.row;
+    place.is_live = !slot.is_padding(params.initial);
+    if constexpr (Config::kRing) pending.fetch_count(place);
+    role.fetch_from_row(params, place);
+    __syncwarp();
+    tiles.start(params, place);
+    if (place.is_live) role.publish(params, place, shared);
+  };
+  constexpr bool kHasSpareWarps = Config::kGroups > 1 || (Config::kLayer && Config::kWholeHead);
+  const bool projects = place.warp < kGates && (first_head || place.warp == kValue);
+  if (projects) prepare(Projection<Config>(window));
+  else if (kHasSpareWarps && place.warp != kGates) prepare(NoInput());
+  else if (params.decay_per_channel) prepare(Gates<Config, kLaneChannels>());
+  else prepare(Gates<Config, 1>());
+  if (!place.is_live) {
+    ptx::wait_for_copies();  // their zeros must land while the shared memory is still this block's
+    return clear_output<Config>(params, place);
   }
+
+  const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
+  if constexpr (Config::kRing) pending.load_entries(place);
+  __syncthreads();
+  // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
+  ptx::release_dependents();
+  const bool meets_cluster =
+      Config::kSendsSums || (Config::kLayer && first_head && (!Config::kWholeHead || params.is_cluster));
+  if (meets_cluster) ptx::cluster_arrive();
+
+  if constexpr (Config::kByLines) tiles.step(params, place, shared, final_slot, meets_cluster);
+  else step_tiles(params, shared, place, tiles, pending, final_slot, meets_cluster);
 
   if constexpr (Config::kLayer) {
     // Every block that reads this history has done so, and the first of them moves it on.
@@ -129,7 +136,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
       const Quad newest = window.newest.decode(params.out.dtype);
       window.history.store_shifted(params.layer, place.row, conv_channel(params, place), newest);
     }
-    if (has_norm) write_normalized(params, shared, place);
+    if (!Config::kByLines && params.has_norm) write_normalized(params, shared, place);
   }
 }
 

@@ -30,8 +30,7 @@ struct Share {
   bool writes;        // four threads finish each row, and one of them writes the results
 
   __device__ __forceinline__ Share() {
-    const uint32_t thread =
-        Config::kSplitsKeys ? quarter_of_lines<Config>() * 32 + lane_index() : threadIdx.x % kGroupThreads;
+    const uint32_t thread = threadIdx.x % kGroupThreads;
     row = (Config::kKeysLast ? thread / 16 : thread % 8) * kThreadRows;
     key = (Config::kKeysLast ? thread % 16 : thread / 8) * (kQuadGap == 4 ? 8 : 4);
     own = thread / kLaneGap % kThreadRows;
@@ -66,18 +65,6 @@ __device__ __forceinline__ Quad spread_over_rows(float own_value) {
   return values;
 }
 
-// Before the cluster's barrier.
-template <typename Config>
-__device__ __forceinline__ void expect_partial_sums(Shared<Config>& shared, const Place& place) {
-  if (place.warp) return;
-  if (lane_index() == 0) {
-    shared.split.sums_arrived.init(1);
-    shared.split.sums_arrived.expect_bytes(sizeof(shared.split.partial_sums));
-  }
-  shared.split.sums_arrived.arrive_as_warp();
-  ptx::fence_barrier_init();
-}
-
 struct Tile {
   float at[kThreadRows][kThreadKeys];
 
@@ -95,12 +82,20 @@ struct Tile {
     for_each([&](int i, int j) { at[i][j] = fmaf(update.at[i], key[j], at[i][j]); });
   }
 
+  // The share of this thread's keys in (S k, S q).
+  __device__ __forceinline__ void thread_products(const KeyVector& key, const KeyVector& query,
+                                                  float2 (&sums)[kThreadRows]) const {
+#pragma unroll
+    for (float2& sum : sums) sum = {};
+    for_each([&](int i, int j) { sums[i] = {fmaf(at[i][j], key[j], sums[i].x), fmaf(at[i][j], query[j], sums[i].y)}; });
+  }
+
   // (S k, S q) for the thread's own row. Called by the whole block, with successive values of `turn`.
   template <typename Config>
   __device__ __forceinline__ float2 row_products(const KeyVector& key, const KeyVector& query,
                                                  const Share<Config>& share, Shared<Config>& shared, int turn) const {
-    float2 sums[kThreadRows] = {};
-    for_each([&](int i, int j) { sums[i] = {fmaf(at[i][j], key[j], sums[i].x), fmaf(at[i][j], query[j], sums[i].y)}; });
+    float2 sums[kThreadRows];
+    thread_products(key, query, sums);
 
     constexpr int kGap = Share<Config>::kLaneGap;
     const float2 even = trade_sums(2 * kGap, share.own & 2, sums[0], sums[2]);
@@ -109,14 +104,6 @@ struct Tile {
     if constexpr (Config::kKeysLast) {
       sum = sum + from_lane_across(4, sum);
       return sum + from_lane_across(8, sum);
-    } else if constexpr (Config::kSplitsKeys) {
-      auto& [partial, arrived] = shared.split;
-      ptx::cluster_wait();
-#pragma unroll
-      for (int rank = 0; rank < kHeadTiles; ++rank)
-        ptx::send(rank, partial[quarter_of_lines<Config>()][threadIdx.x], sum, arrived);
-      arrived.wait(0);
-      return (partial[0][threadIdx.x] + partial[1][threadIdx.x]) + (partial[2][threadIdx.x] + partial[3][threadIdx.x]);
     } else {
       auto& partial = shared.partial_sums[turn % 2];
       partial[threadIdx.x / 32][lane_index()] = sum;

@@ -27,13 +27,16 @@ class TileQueue {
   static constexpr int kLineBytes = (Config::kKeysLast ? kHeadDim : kTileRows) * kElementBytes;
   static constexpr int kStageBytes = kLines * kLineBytes;
   static constexpr int kLinePieces = kLineBytes / sizeof(uint4);
+  // Other blocks have the rest of a v-last line, and memory is faster if the first of them fetches more than its own
+  // part. That undoes what a streaming launch gains, so only the others do it.
+  static constexpr bool kSharesLines = !Config::kKeysLast && !Config::kWholeHead;
 
  public:
   static constexpr int kBytes = Config::kGroups * kGroupWarps * kStages * kStageBytes;
 
   __device__ __forceinline__ TileQueue(const typename Config::Params& params, const Place& place)
-      : pitch_(line_pitch<Config>(params.initial.pool)) {
-    const uint32_t lane = lane_index(), line = quarter_of_lines<Config>() * kLines + lane / kLinePieces;
+      : pitch_(line_pitch<Config>(params.initial.pool)), is_wide_(params.policy == ptx::CachePolicy::kEvictNormal) {
+    const uint32_t lane = lane_index(), line = threadIdx.x % kGroupThreads / 32 * kLines + lane / kLinePieces;
     source_ = ptx::advance(params.initial.pool.data, place.head, params.initial.pool.stride[1]) +
               first_tile<Config>(place) * tile_pitch() + line * pitch_ + lane % kLinePieces * sizeof(uint4);
   }
@@ -67,6 +70,7 @@ class TileQueue {
  private:
   char* source_;
   uint64_t pitch_;
+  bool is_wide_;
 
   __device__ __forceinline__ uint64_t tile_pitch() const { return Runs<Config>::offset(kTileRows, 0, pitch_); }
 
@@ -79,7 +83,9 @@ class TileQueue {
     const char* from = source_ + level * tile_pitch();
 #pragma unroll
     for (int line = 0; line < kLines; line += 32 / kLinePieces) {
-      ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_);
+      if constexpr (kSharesLines)
+        ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_, is_wide_);
+      else ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_);
     }
   }
 };

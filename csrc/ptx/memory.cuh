@@ -85,6 +85,25 @@ __device__ __forceinline__ void store(uint2* to, uint2 x, CachePolicy policy) {
                "l"(static_cast<uint64_t>(policy)));
 }
 
+// These two pass L1 by. Without the condition, they leave the result undefined.
+__device__ __forceinline__ void load_if(bool condition, float (&x)[2], const void* from, CachePolicy policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0;"
+      "  @p ld.global.L1::no_allocate.L2::cache_hint.v2.f32 {%0, %1}, [%3], %4; }"
+      : "=f"(x[0]), "=f"(x[1])
+      : "r"(uint32_t{condition}), "l"(from), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ __forceinline__ void load_if(bool condition, float (&x)[4], const void* from, CachePolicy policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
+      "  @p ld.global.L1::no_allocate.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%5], %6; }"
+      : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+      : "r"(uint32_t{condition}), "l"(from), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -105,6 +124,17 @@ __device__ __forceinline__ void start_copy_if(bool condition, uint4& to_shared, 
                :
                : "r"(shared_address(&to_shared)), "l"(from), "r"(uint32_t{condition})
                : "memory");
+}
+
+// The same. If it is wide, L2 fetches all the aligned 256 bytes around it.
+__device__ __forceinline__ void start_copy_if(bool condition, uint4& to_shared, const void* from, bool is_wide) {
+  asm volatile(
+      "{ .reg .pred p, wide; setp.eq.u32 p, %2, 0; setp.ne.u32 wide, %3, 0;"
+      "  @wide cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;"
+      "  @!wide cp.async.cg.shared.global [%0], [%1], 16, p; }"
+      :
+      : "r"(shared_address(&to_shared)), "l"(from), "r"(uint32_t{condition}), "r"(uint32_t{is_wide})
+      : "memory");
 }
 
 // Closes a group of this thread's copies.

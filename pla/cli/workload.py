@@ -17,9 +17,9 @@ _MOST_QK_HEADS = 8
 _RING_CAPACITY = 7
 _RING_FIELDS = ("keys", "updates", "decays", "fill")
 
-# A chain is long enough to hide the launch of its graph, and short enough to record in about a millisecond.
+# A chain is long enough to hide the launch of its graph: this many heads, or else this many steps.
 _CHAIN_HEADS = 8192
-_MOST_STEPS = 32
+_CHAIN_STEPS = 32
 _POOL_OVER_L2 = 8
 
 # The largest difference from the reference, over its largest value.
@@ -37,8 +37,10 @@ class Workload:
         self._heads = min(max(shape.heads // shape.group, 1), _MOST_QK_HEADS)
         value_heads = self._heads * shape.group
         self._requests = max(round(shape.heads / value_heads), 1)
-        self.steps = min(max(_CHAIN_HEADS // shape.heads, 1), _MOST_STEPS)
         row_bytes = value_heads * _HEAD_DIM**2 * shape.state_dtype.itemsize
+        # One replay also fills L2, as a chain of many layers does. In a shorter one, streaming shows no gain.
+        steps_to_fill_l2 = math.ceil(l2_bytes / (self._requests * row_bytes))
+        self.steps = max(min(_CHAIN_HEADS // shape.heads, _CHAIN_STEPS), steps_to_fill_l2)
         self._rows = max(self.steps * self._requests, math.ceil(_POOL_OVER_L2 * l2_bytes / row_bytes))
 
         self._generator = torch.Generator(device).manual_seed(0)

@@ -113,11 +113,14 @@ def _invariance(base: Step) -> Iterator[Case]:
     padded = model.but(slots=(3, -1, 0), rows=4)
     pools = [padded, padded.but(V_LAST), padded.but(pool_dtype=torch.bfloat16)]
     pools.append(padded.but(V_LAST, dtype=torch.float16, pool_dtype=torch.float16))
+    pools += [padded.but(V_LAST, pool_dtype=torch.bfloat16), padded.but(V_LAST, dtype=torch.float16)]
     configured = {"pools": pools, "rings": [recipe.with_ring() for recipe in pools[:3]]}
     if base.leads and base.layer:
-        configured["groups"] = [padded.but(CHANNELS_LAST, heads=(2, 2 * group)) for group in GROUPS]
+        grouped = [padded.but(CHANNELS_LAST, heads=(2, 2 * group)) for group in GROUPS]
+        configured["groups"] = [*grouped, *(recipe.but(V_LAST) for recipe in grouped)]
     elif base.leads:
-        configured["final-state"] = [padded.but(final_state(4, torch.bfloat16), transposed(-1, -2, "final_state"))]
+        elsewhere = padded.but(final_state(4, torch.bfloat16))
+        configured["final-state"] = [elsewhere.but(transposed(-1, -2, "final_state")), elsewhere.but(V_LAST)]
     for name, recipes in configured.items():
         yield case(f"configurations/{name}", *recipes, procedure=EVERY_CONFIGURATION, size=LARGE)
 

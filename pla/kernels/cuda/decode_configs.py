@@ -8,6 +8,10 @@ import torch
 HEAD_TILES = 4  # of 32 state rows
 MAX_CLUSTER = 8
 
+# As in `csrc/decode/band.cuh`: by whether keys are last, and how many a multiprocessor holds.
+_BANDS_PER_HEAD = {True: 16, False: 8}
+_RESIDENT_BANDS = 4
+
 
 class DecodeShape(NamedTuple):
     """All that the choice of a configuration depends on, besides the device."""
@@ -25,7 +29,8 @@ class DecodeConfig(NamedTuple):
     depth: int  # tiles that each warpgroup takes in turn
     streaming: bool = False  # the state is first in line to leave L2
     serial_heads: bool = False  # a layer step's block takes a group's heads in turn, instead of joining a cluster
-    split_keys: bool = False  # four blocks take a quarter of a v-last head's keys each, instead of its rows
+    split_keys: bool = False  # the blocks of a v-last head share out its keys, instead of its rows
+    bands: bool = False  # blocks take a few rows each, in the calls that allow it; others take the block shape above
 
     @property
     def blocks_per_head(self) -> int:
@@ -39,16 +44,21 @@ BLOCK_SHAPES = ((1, 1), (1, 2), (1, 4), (2, 2))
 @cache
 def candidates(shape: DecodeShape) -> tuple[DecodeConfig, ...]:
     """Every configuration that can serve this shape. They do not depend on `shape.heads`."""
-    configs = (
-        DecodeConfig(warpgroups, depth, streaming, serial_heads)
-        for warpgroups, depth in BLOCK_SHAPES
-        for streaming in (False, True)
+    blocks = [
+        DecodeConfig(*block, serial_heads=serial_heads)
+        for block in BLOCK_SHAPES
         for serial_heads in (False, True)[: min(shape.group, 2)]
-    )
-    fitting = tuple(config for config in configs if config.blocks_per_head == 1 or _may_split_heads(shape, config))
-    if shape.keys_last or shape.layer or shape.ring:
-        return fitting
-    return (*fitting, *(DecodeConfig(1, 1, streaming, split_keys=True) for streaming in (False, True)))
+    ]
+    fitting = [config for config in blocks if config.blocks_per_head == 1 or _may_split_heads(shape, config)]
+    if not shape.keys_last:
+        fitting += [config._replace(split_keys=True) for config in fitting if config.blocks_per_head > 1]
+    if _has_bands(shape):
+        fitting.append(DecodeConfig(1, 1, bands=True))
+    return tuple(config._replace(streaming=streaming) for config in fitting for streaming in (False, True))
+
+
+def _has_bands(shape: DecodeShape) -> bool:
+    return shape.state_dtype is torch.float32 and not shape.layer and not shape.ring
 
 
 def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:
@@ -58,6 +68,10 @@ def _may_split_heads(shape: DecodeShape, config: DecodeConfig) -> bool:
 
 def heuristic(shape: DecodeShape, multiprocessors: int) -> DecodeConfig:
     """For a device with no tuned table: small blocks while they help to occupy it."""
-    few_heads = shape.heads <= multiprocessors
-    by_size = [DecodeConfig(1, 1), DecodeConfig(1, 2), DecodeConfig(2, 2) if few_heads else DecodeConfig(1, 4)]
-    return next(config for config in by_size[0 if few_heads else 1 :] if config in candidates(shape))
+    if _has_bands(shape) and shape.heads * _BANDS_PER_HEAD[shape.keys_last] <= _RESIDENT_BANDS * multiprocessors:
+        return DecodeConfig(1, 1, streaming=True, bands=True)
+    if shape.heads <= multiprocessors:
+        by_size = [DecodeConfig(*block, streaming=not shape.ring) for block in ((1, 1), (1, 2), (2, 2))]
+    else:
+        by_size = [DecodeConfig(1, 2, split_keys=not shape.keys_last and not shape.layer), DecodeConfig(1, 4)]
+    return next(config for config in by_size if config in candidates(shape))

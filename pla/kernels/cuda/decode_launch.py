@@ -39,7 +39,7 @@ _STEP = abi.layout(
 _NUMBERS = abi.layout(
     **dict.fromkeys(("requests", "heads", "value_heads", "normalize_qk"), "q"),
     scale="d",
-    **dict.fromkeys(("warpgroups", "depth", "streaming", "serial_heads", "split_keys", "pdl", "multiprocessors"), "q"),
+    **dict.fromkeys((*DecodeConfig._fields, "pdl", "multiprocessors"), "q"),
 )
 _RING = abi.layout(
     **dict.fromkeys(("keys", "updates", "decays"), abi.view_layout(4)), fill=abi.view_layout(2), capacity="q"

@@ -13,12 +13,14 @@ from pla.kernels.cuda.decode_configs import DecodeConfig, DecodeShape, candidate
 from pla.kernels.devices import Chip
 
 FORMAT = "pla-tuning"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 HEAD_BUCKETS = tuple(1 << power for power in range(3, 16))
 STATE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _DTYPE_NAMES = {dtype: name for name, dtype in STATE_DTYPES.items()}
 _FIELD_TYPES = get_type_hints(DecodeShape) | get_type_hints(DecodeConfig) | {"state_dtype": str}
+# For each version that can be read, the fields that came after it. They take their defaults.
+_LATER_FIELDS: dict[int, tuple[str, ...]] = {1: ("bands",), FORMAT_VERSION: ()}
 
 Table = dict[DecodeShape, DecodeConfig]
 
@@ -48,13 +50,16 @@ def read_table(path: Path, chip: Chip) -> Table:
         raise ValueError(f"{path}: expected a tuning table in JSON, got an unreadable file ({error})") from error
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ValueError(f"{path}: expected a tuning table, got other JSON")
-    if (version := fields.get("version")) != FORMAT_VERSION:
-        raise ValueError(f"{path}: expected format version {FORMAT_VERSION}, got {version}; a newer PLA may read it")
+    if not isinstance(version := fields.get("version"), int) or version not in _LATER_FIELDS:
+        raise ValueError(
+            f"{path}: expected format version 1 to {FORMAT_VERSION}, got {version}; a newer PLA may read it"
+        )
     if (device := fields.get("device")) != _device_fields(chip):
         raise ValueError(f"{path}: expected a table for {_device_fields(chip)}, got one for {device}")
     if not isinstance(entries := fields.get("entries"), list):
         raise ValueError(f"{path}: expected a list of entries, got {entries!r}")
-    return dict(_parse_entry(entry, f"{path}, entry {index}") for index, entry in enumerate(entries, 1))
+    types = {name: kind for name, kind in _FIELD_TYPES.items() if name not in _LATER_FIELDS[version]}
+    return dict(_parse_entry(entry, types, f"{path}, entry {index}") for index, entry in enumerate(entries, 1))
 
 
 def write_table(path: Path, chip: Chip, table: Table) -> None:
@@ -73,13 +78,13 @@ def _device_fields(chip: Chip) -> dict[str, str | int]:
     return {"name": chip.name, "multiprocessors": chip.multiprocessors}
 
 
-def _parse_entry(entry: Any, place: str) -> tuple[DecodeShape, DecodeConfig]:
-    if not isinstance(entry, dict) or {name: type(value) for name, value in entry.items()} != _FIELD_TYPES:
-        expected = ", ".join(f"{name} ({kind.__name__})" for name, kind in _FIELD_TYPES.items())
+def _parse_entry(entry: Any, types: dict[str, Any], place: str) -> tuple[DecodeShape, DecodeConfig]:
+    if not isinstance(entry, dict) or {name: type(value) for name, value in entry.items()} != types:
+        expected = ", ".join(f"{name} ({kind.__name__})" for name, kind in types.items())
         raise ValueError(f"{place}: expected {expected}, got {entry}")
     if entry["state_dtype"] not in STATE_DTYPES or entry["heads"] not in HEAD_BUCKETS or entry["group"] < 1:
         raise ValueError(f"{place}: expected a shape that can be tuned, got {entry}")
-    fields = entry | {"state_dtype": STATE_DTYPES[entry["state_dtype"]]}
+    fields = DecodeConfig._field_defaults | entry | {"state_dtype": STATE_DTYPES[entry["state_dtype"]]}
     shape = DecodeShape._make(fields[name] for name in DecodeShape._fields)
     config = DecodeConfig._make(fields[name] for name in DecodeConfig._fields)
     if config not in candidates(shape):
