@@ -44,6 +44,11 @@ def whole_heads():
     return patch.dict(prefill_launch._HALF_HEADS_UP_TO, gdn=0, kda=0, lightning=0)
 
 
+def planned():
+    """Nor would they be long enough for a plan."""
+    return patch.object(prefill_launch, "_PLANNED_FROM", 0)
+
+
 def call_all(operator, backend):
     served = 0
     for _, arguments in small_calls(operator):
@@ -65,3 +70,5 @@ if __name__ == "__main__":
             if backend == "cuda" and operator.name.removesuffix("_prefill") in prefill_launch._HALF_HEADS_UP_TO:
                 with whole_heads():
                     call_all(operator, backend)
+                    with planned():
+                        call_all(operator, backend)

@@ -53,6 +53,13 @@ struct RawScalar {
 };
 
 template <int kRank>
+__device__ __forceinline__ RawScalar fetch_scalar(const View<kRank>& view, auto... indices) {
+  RawScalar scalar;
+  scalar.fetch(static_cast<const char*>(float_address(view, offset_of(view, indices...))), view.dtype);
+  return scalar;
+}
+
+template <int kRank>
 __device__ __forceinline__ void store_float(const View<kRank>& view, int64_t offset, float x) {
   const uint16_t rounded = view.dtype == kFloat16 ? __half_as_ushort(x) : __bfloat16_as_ushort(x);
   void* address = float_address(view, offset);

@@ -146,7 +146,7 @@ __device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residua
 // Advances the state over one chunk. With kOutputs, it leaves the output where the values were.
 template <typename Config, bool kOutputs>
 __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp,
- auto while_inverting) {
+                                        bool has_values, auto while_inverting) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
   // With registers for both readouts at once, the second runs behind the arithmetic on the first.
@@ -177,8 +177,10 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
   Fragment values[kChunkTiles];
 #pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile)
-    values[tile] = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
+  for (int tile = 0; tile < kChunkTiles; ++tile) {
+    values[tile] = {};
+    if (has_values) values[tile] = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
+  }
   if constexpr (kDelta) {
     ptx::wgmma_wait<kEarlyQueries>();
     ptx::pin(residuals);

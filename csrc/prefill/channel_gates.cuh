@@ -28,17 +28,13 @@ struct ChannelGates {
     else widen<half>(pairs);
   }
 
-  // `rate` is exp(A_log). The special function unit bounds this, so the work in `beside` comes almost free.
-  __device__ __forceinline__ void activate(Activation activation, float rate, const Quad& bias, auto beside) {
+  // `rate` is exp(A_log).
+  __device__ __forceinline__ void activate(Activation activation, float rate, const Quad& bias) {
     if (activation.kind == kBounded) {
-      beside();
       const float slope = -kLog2E * rate;
       unit *= activation.lower_bound;
       replace([&](float g, int, int c) { return ptx::reciprocal(1.0f + ptx::exp2(g * slope + bias.at[c] * slope)); });
-      return;
-    }
-    beside();
-    if (activation.kind == kSoftplus) {
+    } else if (activation.kind == kSoftplus) {
       activation.kind = kSoftplus;  // a constant, so that the loop has no branch
       replace([&](float g, int, int c) { return activation.log_decay(g, rate, bias.at[c]); });
     }

@@ -1,38 +1,20 @@
 // Rewrites GDN's and Lightning's K and Q as fp16, in place, once their products have been formed.
-//
-// A step is half a panel's row for each lane. The warps share the steps so that all finish their chunk at once.
 #pragma once
 
-#include "prefill/pipeline.cuh"
-#include "prefill/rescale.cuh"
+#include "prefill/operands.cuh"
+#include "ptx/math.cuh"
 
 namespace pla::prefill {
 
-// The steps of the prepare role's warps, and then those of the invert role's. K has eight, and Q as many.
-template <int... kSteps>
-struct StepCounts {
-  static constexpr int kCounts[] = {kSteps...};
-
-  // The first step of each warp and the end of the last, a byte each.
-  static constexpr uint64_t kBounds = [] {
-    uint64_t bounds = 0, sum = 0;
-    for (int warp = 0; warp < sizeof...(kSteps); ++warp) bounds |= (sum += kCounts[warp]) << 8 * (warp + 1);
-    return bounds;
-  }();
-};
-
-template <typename Config, bool kQueries>
-using Steps = std::conditional_t<!kQueries, StepCounts<0, 1, 3, 4>,
-                                 std::conditional_t<Config::kInvertConverts, StepCounts<0, 1, 3, 4, 1, 4, 3>,
-                                                    StepCounts<2, 3, 5, 6>>>;
-
-template <typename Config, bool kQueries>
+// A step is half a panel's row for each lane, and K and Q have eight each. The warps with fewer tiles of the triangles
+// take more steps.
+template <typename Element, bool kQueries>
 __device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp) {
-  using Element = typename Config::Element;
-  const uint32_t lane = ptx::opaque(lane_index());
-  const uint32_t bounds = Steps<Config, kQueries>::kBounds >> 8 * warp, stop = bounds >> 8 & 0xff;
+  // Where each warp's steps start and the last one's end, a byte each.
+  constexpr uint64_t kBounds = kQueries ? 0x10'0b'07'03'00 : 0x08'05'02'00'00;
+  const uint32_t lane = ptx::opaque(lane_index()), bounds = kBounds >> 8 * warp, stop = bounds >> 8 & 0xff;
   uint32_t step = bounds & 0xff;
-  if (step == stop) return;
+  if (!kQueries && step == stop) return;
 
   // The tiles are blocks of 32 rows: K's two and Q's two, for each panel.
   const auto block = [](uint32_t at) { return kQueries ? at / 2 : at / 4 * 4 + at / 2 % 2; };

@@ -7,15 +7,15 @@ namespace pla::prefill {
 
 // In eighths of a chunk's time.
 constexpr int kChunkCost = 8;
-constexpr int kSilentCost = 6;   // a chunk that only advances the state
-constexpr int kHalfCost = 6;  // a chunk of half a head
-constexpr int kJobCost = 12;     // a state in and out
-constexpr int kEmptyCost = 3;    // a sequence with no tokens
-constexpr int kWarmUpCost = 12;  // once: finding the warm-ups and checking them
-constexpr int kMapsCost = 32;    // once: the join and the second pass
-constexpr int kJoinCost = 2;     // for each map
+constexpr int kSilentCost = 6;                             // a chunk that only advances the state
+constexpr int kHalfCost = 6;                               // a chunk of half a head
+constexpr int kJobCost = 12;                               // a state in and out
+constexpr int kEmptyCost = 3;                              // a sequence with no tokens
+constexpr int kWarmUpCost = 12;                            // once: finding the warm-ups and checking them
+constexpr int kMapsCost = 32;                              // once: the join and the second pass
+constexpr int kJoinCost = 5;                               // for each map
 constexpr int kLeastGain = kWarmUpCost + 5 * kSilentCost;  // below this, no split is tried
-constexpr int kLeastSplit = 6;   // chunks
+constexpr int kLeastSplit = 6;                             // chunks
 constexpr int kNever = INT32_MAX / 4;
 
 __device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }

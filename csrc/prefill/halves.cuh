@@ -60,7 +60,7 @@ __device__ __forceinline__ uint2 rounded(const Quad& x) {
 // Multiplies a half's later tokens by the `kColumns` earlier ones, and writes the warp's part of the triangles.
 template <int kColumns>
 __device__ __forceinline__ void multiply_half(const auto& later, const auto& earlier, const StripPublisher& publisher,
- auto meanwhile) {
+                                              auto meanwhile) {
   float products[kColumns / 2];
   const auto rows = ptx::Descriptor::swizzled(ptx::shared_address(later));
   const auto columns = ptx::Descriptor::swizzled(ptx::shared_address(earlier));

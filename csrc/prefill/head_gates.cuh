@@ -20,10 +20,9 @@ class HeadGates {
   __device__ __forceinline__ HeadGates(const Params& params, int head) : params_(params), head_(head) {
     const Gate& gate = params.call.gate;
     if (gate.kind == kActivated) return;
-    a_log_ = fetch_float(gate.a_log, offset_of(gate.a_log, head));
+    a_log_ = fetch_scalar(gate.a_log, head);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      dt_bias_[c] = fetch_float(gate.dt_bias, offset_of(gate.dt_bias, head, channel() + c));
+    for (int c = 0; c < kChannels; ++c) dt_bias_[c] = fetch_scalar(gate.dt_bias, head, channel() + c);
   }
 
   // The bits that each channel decays by at kTokens tokens, `spacing` apart. With kRough, KDA's are kTokens times
@@ -33,14 +32,13 @@ class HeadGates {
     const PrefillArguments& call = params_.call;
     const char* const start = static_cast<char*>(float_address(call.g, offset_of(call.g, first, head_, channel())));
     const int64_t step = spacing * params_.g_token_bytes;
-    const auto rate = [&] { return fast_exp(decode_float(a_log_, call.gate.a_log.dtype)); };
-    const auto bias = [&](int c) { return decode_float(dt_bias_[c], call.gate.dt_bias.dtype); };
+    const auto rate = [&] { return fast_exp(a_log_.decode(call.gate.a_log.dtype)); };
+    const auto bias = [&](int c) { return dt_bias_[c].decode(call.gate.dt_bias.dtype); };
     if constexpr (kRule == kKda) {
-      ChannelGates<kTokens> gates(call.g.dtype, [&]<typename Four>(int t, Four) {
-        return *reinterpret_cast<const Four*>(start + t * step);
-      });
+      ChannelGates<kTokens> gates(
+          call.g.dtype, [&]<typename Four>(int t, Four) { return *reinterpret_cast<const Four*>(start + t * step); });
       const auto activated = [&](auto& raw) {
-        raw.activate(params_.activation, rate(), {bias(0), bias(1), bias(2), bias(3)}, [] {});
+        raw.activate(params_.activation, rate(), {bias(0), bias(1), bias(2), bias(3)});
         return raw.log_decay();
       };
       Quad sum;
@@ -77,7 +75,7 @@ class HeadGates {
  private:
   const Params& params_;
   int head_;
-  uint32_t a_log_ = 0, dt_bias_[kChannels] = {};
+  RawScalar a_log_ = {}, dt_bias_[kChannels] = {};
 
   __device__ __forceinline__ static int channel() { return kRule == kKda ? first_channel() : 0; }
 };

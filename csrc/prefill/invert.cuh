@@ -7,7 +7,7 @@
 // Every operand is a high and a low fp16 part. With one part, near-collinear keys and beta near 2 lose several percent.
 #pragma once
 
-#include "prefill/convert.cuh"
+#include "prefill/pipeline.cuh"
 #include "ptx/math.cuh"
 
 namespace pla::prefill {
@@ -115,22 +115,13 @@ __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
     const uint32_t stage = turn.stage();
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
     shared.coupled[stage].wait(turn.phase());
-    const int flags = uniform(shared.chunk[stage].flags);
-    if (flags & Chunk::kEnd) return;
+    if (shared.chunk[stage].flags & Chunk::kEnd) return;
 
     Triangles& triangles = shared.ring.triangles(turn);
     if (warp == 1) {
       invert_diagonal_tiles(triangles);
       shared.diagonal_inverted[stage].arrive_as_warp();
-    }
-    if constexpr (Config::kInvertConverts) {
-      if (!(flags & Chunk::kSilent)) {
-        convert_rows<Config, true>(shared.ring.readout(turn), shared.ring.coefficients(turn), kGroupWarps + warp - 1);
-        ptx::fence_async_proxy();
-      }
-      shared.prepared[stage].arrive_as_warp();
-    }
-    if (warp > 1) {
+    } else {
       shared.diagonal_inverted[stage].wait(turn.phase());
       invert_tile_rows(triangles, warp);
     }

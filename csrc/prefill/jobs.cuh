@@ -8,7 +8,7 @@ namespace pla::prefill {
 struct Endpoint {
   enum Kind {
     kNone,      // zero, or nowhere
-    kIdentity,  // a source only
+    kIdentity,  // a source only, of a job that takes its values as zero
     kPool,      // a row of the call's initial or final pool
     kSaved,     // a row of the workspace's states
     kHandOver,  // the same, with the flag of the block that saves it
@@ -18,9 +18,9 @@ struct Endpoint {
 };
 
 struct alignas(16) Job {
-  int chunks;         // negative after the block's last job
-  int silent_chunks;  // the first ones, which have no output
-  int first_chunk;    // in its sequence
+  int chunks;             // negative after the block's last job
+  int silent_chunks;      // the first ones, which have no output
+  int first_chunk;        // in its sequence
   int checkpoint_chunks;  // of the sequence, at whose ends a checkpoint may lie
   Endpoint source, target;
   int sequence, head;
@@ -40,16 +40,17 @@ __device__ __forceinline__ Endpoint saved(const Params& params, Saved kind, int 
   return {Endpoint::kSaved, kind * kMostBlocks + slot * params.call.team + member};
 }
 
-// Narrows the job of a whole sequence to a part of split `index`. Returns whether it reads the values.
-__device__ __forceinline__ bool narrow_to_part(Job& job, const Params& params, const Split& split, int index, int part,
+// Narrows the job of a whole sequence to a part of split `index`.
+__device__ __forceinline__ void narrow_to_part(Job& job, const Params& params, const Split& split, int index, int part,
                                                int member, int warm_up_chunks) {
-  if (!split.segments) return true;
+  if (!split.segments) return;
   if (job.source.kind == Endpoint::kPool) job.source = saved(params, kInitial, index, member);
-  if (part == kWholeSplit) return true;
+  if (part == kWholeSplit) return;
 
   const int segment = part < 0 ? ~part : part == kFirstChunks ? -1 : (part - 1) / 2, slot = split.first_slot + segment;
   const bool is_last = segment == split.segments - 1;
-  const Endpoint none = {Endpoint::kNone}, after_first = saved(params, kMapMatrix, split.first_slot + split.segments - 1, member);
+  const Endpoint none = {Endpoint::kNone},
+                 after_first = saved(params, kMapMatrix, split.first_slot + split.segments - 1, member);
   const int end = min(split.first_chunks + (segment + 1) * split.segment_chunks, job.chunks);
   if (segment >= 0) job.first_chunk = split.first_chunks + segment * split.segment_chunks;
 
@@ -73,7 +74,6 @@ __device__ __forceinline__ bool narrow_to_part(Job& job, const Params& params, c
     job.target = saved(params, part % 2 ? kMapOffset : kMapMatrix, slot, member);
   }
   job.chunks = end - job.first_chunk;
-  return job.source.kind != Endpoint::kIdentity;
 }
 
 // Narrows a job to the chunks [begin, end) of it. The blocks of the neighbouring slots run the others.

@@ -96,7 +96,8 @@ __device__ __forceinline__ void list_chains(JoinShared& shared, const Workspace&
     const Split split = index < splits ? read_plan(workspace.splits[index]) : Split{};
     const bool has_map = split.by_maps && split.segments > 1;
     const uint32_t lanes = __ballot_sync(kAllLanes, has_map), earlier = (1u << lane_index()) - 1;
-    if (has_map) shared.chains[count + __popc(lanes & earlier)] = {split.first_slot, split.first_slot + split.segments - 1};
+    if (has_map)
+      shared.chains[count + __popc(lanes & earlier)] = {split.first_slot, split.first_slot + split.segments - 1};
     count += __popc(lanes);
   }
   shared.chain_count = count;

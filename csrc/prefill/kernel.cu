@@ -16,17 +16,21 @@
 //
 // Roles. A chunk passes through all four in one stage of a ring, so each works on a different chunk.
 //
-//   role      threads          waits for                            makes               signals
-//   load      1 warp           scanned (4 chunks back)              Q, K, V, G, beta    loaded, values_loaded
-//   prepare   1 or 2 groups    loaded                               Q', K', A, P        prepared
-//   invert    3 warps          prepared                             T                   inverted
-//   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                scanned
+//   role      threads          waits for                            makes                  signals
+//   load      1 warp           scanned (4 chunks back)              Q, K, V, G, beta       loaded, values_loaded
+//   prepare   1 or 2 groups    loaded                               A, P; then K', Q' 2^G  coupled; prepared
+//   invert    3 warps          coupled                              T                      inverted
+//   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                   scanned
 //
-// The load role also stores O.
+// The load role also stores O. A silent chunk has no Q, P or O, and only advances the state.
 //
 // Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA has no prepare role. With two
 // scan groups, they prepare each chunk before they scan it (record.cuh). With one, an earlier kernel has prepared and
 // inverted all chunks into scratch memory (record_kernel.cuh), and the load role signals for both roles.
+//
+// A short call is one launch, whose blocks take heads in turn. A longer one is a chain of four:
+//
+//   plan (plan.cuh)  ->  first pass  ->  join (join.cuh), or half heads  ->  second pass
 //
 // This file is built once for each PLA_RULE and PLA_ELEMENT.
 
@@ -153,8 +157,9 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
       chain.launch<record_kernel<Element>, sizeof(RecordShared)>(records, kRecordThreads);
   }
   // Blocks without a job still help to clear the rows that belong to no sequence.
-  const int blocks = std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * (call.half_heads ? 2 : 1),
-                                         std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
+  const int blocks =
+      std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * (call.half_heads ? 2 : 1),
+                          std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
   if (call.half_heads) half_heads(blocks);
   else whole_heads(blocks);
   return chain.error;
@@ -184,7 +189,9 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                    .group = static_cast<uint32_t>(call.value_heads / call.heads),
                    .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
                    .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype),
-                   .saved_states = {call.workspace, kFloat32, {sizeof(SavedState) / sizeof(float), 0, std::extent_v<SavedState, 1>, 1}},
+                   .saved_states = {call.workspace,
+                                    kFloat32,
+                                    {sizeof(SavedState) / sizeof(float), 0, std::extent_v<SavedState, 1>, 1}},
                    .teams = static_cast<uint32_t>(call.value_heads / call.team),
                    .slots = static_cast<uint32_t>(std::min(call.multiprocessors, kMostBlocks) / call.team)};
 

@@ -15,7 +15,8 @@ struct Supplier {
 
   __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule) {
     const Chunk& chunk = schedule.chunk;
-    if (chunk.flags & Chunk::kFirst) [[unlikely]] gates.open(params.call, schedule.token, chunk.box.head);
+    if (chunk.flags & Chunk::kFirst) [[unlikely]]
+      gates.open(params.call, schedule.token, chunk.box.head);
     gates.fetch(params, chunk.box.length());
   }
 
@@ -32,7 +33,7 @@ struct Supplier {
     loaded.arrive_as_warp();
     if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
     // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
-    if (chunk.length && ptx::elect_one()) prefetch_values<Config>(params, chunk.values_box());
+    if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
   }
 };
 
@@ -74,7 +75,7 @@ struct Supplier<Config> {
     record = static_cast<const Record*>(params.call.records) + (index * params.call.value_heads + chunk.box.head);
     if (chunk.length && ptx::elect_one()) {
       ptx::prefetch_l2(record, offsetof(Record, coefficients) + sizeof(RecordCoefficients));
-      prefetch_values<Config>(params, chunk.values_box());
+      prefetch_values<Config>(params, chunk.box);
     }
   }
 
@@ -87,6 +88,19 @@ struct Supplier<Config> {
     request_values(params, shared, turn);
   }
 };
+
+// After the job's first chunk, which is needed sooner. It pays only for KDA, whose short ring hides less of the load.
+template <typename Config>
+__device__ __forceinline__ void prefetch_source(const Params& params, const Job& job) {
+  const View<4>& pool = params.call.initial.pool;
+  if (job.source.kind != Endpoint::kPool || pool.stride[2] * pool.stride[3] != kHeadDim) return;
+  const char* head =
+      static_cast<char*>(float_address(pool, job.source.index * pool.stride[0] + job.head * pool.stride[1]));
+  const int bytes = kHeadDim * kHeadDim * float_bytes(pool.dtype) / Config::kBlocksPerHead;
+#pragma unroll 4
+  for (int line = lane_index() * 128; line < bytes; line += 32 * 128)
+    ptx::prefetch_l2(head + job.first_panel * bytes + line);
+}
 
 // Each turn retires the chunk in its stage, and puts the next one there.
 template <typename Config>
@@ -107,6 +121,8 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     }
     if (ptx::elect_one()) shared.chunk[turn.stage()] = chunk;
     supplier.supply(params, schedule, shared, turn, finished);
+    if (Config::kRule == kKda && chunk.flags & Chunk::kFirst) [[unlikely]]
+      prefetch_source<Config>(params, schedule.job());
   }
   ptx::tma_wait_store_reads();
 }

@@ -23,7 +23,6 @@ struct Config {
   static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
   static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
   static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
-  static constexpr bool kInvertConverts = kRule == kGdn && kScanGroups == 2;  // it helps the one prepare group
   static constexpr int kPrepareGroups = kRule == kKda ? 0 : 3 - kScanGroups;
   static constexpr int kGroups = 1 + kPrepareGroups + kScanGroups;
   static constexpr int kThreads = kGroups * kGroupThreads;
@@ -48,10 +47,7 @@ struct alignas(16) Chunk {
   int length, end;
 
   __device__ __forceinline__ bool has_output() const { return !(flags & kSilent); }
-
-  __device__ __forceinline__ Box values_box() const {
-    return {flags & kNoValues ? kSpan : box.row, box.first_panel, box.head, box.end};
-  }
+  __device__ __forceinline__ bool has_values() const { return length && !(flags & kNoValues); }
 
   __device__ __forceinline__ Box output_box() const {
     return {has_output() ? kSpan - length : kSpan, box.first_panel, box.head, end};
@@ -84,7 +80,8 @@ struct Ring {
   }
 };
 
-// Only the inputs arrive while the previous chunk is scanned, and only its coefficients are read while the next is begun.
+// Only the inputs arrive while the previous chunk is scanned, and only its coefficients are read while the next is
+// begun.
 template <typename Config>
   requires Config::kMakesRecords
 struct Ring<Config> {
@@ -128,7 +125,7 @@ struct Shared {
   __device__ __forceinline__ void init_barriers(int stage) {
     loaded[stage].init(1);
     coupled[stage].init(Config::kMakesRecords ? kStrips : kGroupWarps);
-    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps + Config::kInvertConverts * kInvertWarps);
+    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps);
     inverted[stage].init(Config::kMakesRecords ? kInvertWarps + kStrips : Config::kInverts ? kInvertWarps : 1);
     diagonal_inverted[stage].init(1);
     scanned[stage].init(kGroupWarps * Config::kScanGroups);

@@ -1,15 +1,18 @@
-// The first kernel of a planned call, one block: gives each slot of the scan an equal span of time.
+// The first kernel of a planned call. Block 0 gives each slot of the scan an equal span of time.
 //
 // Jobs lie end to end on a line, and each slot takes a span of it. A slot runs its jobs backwards. So where a job
 // crosses into the next slot, its first chunks run first, and their state is ready when that slot reaches the others.
+// A block thus waits only for one with a lower index, and that one waits for nothing before it hands over.
 //
-// A unit longer than the span is split. Its first chunks go on the line, and the others into segments that run at once:
+// A unit longer than the span is split into its first chunks and some segments, which run at the same time:
 //
-//   by warm-up   A segment starts from zero, as many chunks early as it takes to forget. The join checks the result.
-//   by maps      A segment takes S to S M + N. Two jobs on the line find N from zero, and M from the identity with
-//                v = 0. The join chains the maps, and a second pass runs the segments from their true states.
+//   by warm-up   A segment starts from zero, as many chunks early as it takes to forget. The first chunks go on the
+//                line. If a warm-up misses the true state (scan.cuh checks), the second pass runs that head again.
+//   by maps      A segment takes S to S M + N. The first pass finds N from zero, and M from the identity with v = 0.
+//                The join chains the maps, and the second pass runs the segments from their true states.
 //
-// Each lane tries a span, and the one that finishes soonest wins.
+// Each lane tries a span, and the one that finishes soonest wins. Meanwhile each other block saves a long head's
+// initial state.
 #pragma once
 
 #include "prefill/jobs.cuh"
@@ -214,7 +217,8 @@ class Planner {
     if (unit.most_segments) {
       const int share = 1 + static_cast<uint32_t>(slots_ - sums.units_by_maps) * unit.chunks / sums.chunks_by_maps;
       // Beyond this, a further map costs the join more than it saves the passes.
-      unit.most_segments = min(share, static_cast<int>(__fsqrt_rn(kChunkCost / kJoinCost * unit.chunks)));
+      unit.most_segments =
+          min(share, static_cast<int>(__fsqrt_rn((kChunkCost + 2 * kSilentCost) / kJoinCost * unit.chunks)));
     }
     if (threadIdx.x < splits_) shared_.units[threadIdx.x] = unit;
     __syncthreads();
@@ -265,14 +269,15 @@ class Planner {
     if (index < splits_) {
       const LongSequence sequence = shared_.sequences[index / teams_];
       shared_.before[index] = {own[0], own[1], own[2]};
-      params_.workspace().splits[index] = shared_.splits[index] = {.sequence = sequence.index,
-                                                                   .team = static_cast<int>(index % teams_),
-                                                                   .begin = sequence.row == kNoRow ? -1 : sequence.begin,
-                                                                   .first_chunks = cut.first_chunks,
-                                                                   .segment_chunks = cut.segment_chunks,
-                                                                   .segments = cut.segments,
-                                                                   .first_slot = by_maps ? own[2] : own[1],
-                                                                   .by_maps = by_maps && cut.segments};
+      params_.workspace().splits[index] =
+          shared_.splits[index] = {.sequence = sequence.index,
+                                   .team = static_cast<int>(index % teams_),
+                                   .begin = sequence.row == kNoRow ? -1 : sequence.begin,
+                                   .first_chunks = cut.first_chunks,
+                                   .segment_chunks = cut.segment_chunks,
+                                   .segments = cut.segments,
+                                   .first_slot = by_maps ? own[2] : own[1],
+                                   .by_maps = by_maps && cut.segments};
     }
     has_warm_ups_ = __syncthreads_or(!by_maps && cut.segments);
   }

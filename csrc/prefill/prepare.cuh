@@ -5,6 +5,8 @@
 #pragma once
 
 #include "prefill/convert.cuh"
+#include "prefill/pipeline.cuh"
+#include "prefill/rescale.cuh"
 
 namespace pla::prefill {
 
@@ -140,10 +142,11 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
   }
   ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
   if constexpr (kDelta || kOutputs)
-    publish_triangles<kDelta, kOutputs>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn), warp);
+    publish_triangles<kDelta, kOutputs>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn),
+                                        warp);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Config, kOutputs>(tiles, coefficients, warp);
+  convert_rows<Element, kOutputs>(tiles, coefficients, warp);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }

@@ -4,7 +4,8 @@
 //
 //   readout = K' 2^G and Q' 2^G                                       [64, K] each
 //   update  = K' 2^(G[last] - G), as a high and a low part            [64, K]
-//   A, P    = as for GDN, with D inside the dot products              halves.cuh, or pivots.cuh for the strongest decays
+//   A, P    = as for GDN, with D inside the dot products              halves.cuh, or pivots.cuh for the strongest
+//   decays
 //
 // With one part of `update`, near-collinear keys under slow decay lose 2%: nothing corrects what is written off a key.
 #pragma once
@@ -32,8 +33,8 @@ __device__ __forceinline__ float strip_norms(KeysAndQueries& tiles, int warp) {
 }
 
 template <typename Element>
-__device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, RecordSpace& space, const Params& params,
-                                              float squared_norm, int warp) {
+__device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, RecordSpace& space,
+                                              const Params& params, float squared_norm, int warp) {
   const uint32_t lane = ptx::opaque(lane_index()), token = warp * kStrip + lane % kStrip;
   const RowScale<Element> row(squared_norm, params.call.normalize_qk);
   const float value = space.terms.beta[token] * row.factor;
@@ -54,13 +55,18 @@ __device__ __forceinline__ StripGates begin_record(KeysAndQueries& tiles, Record
   StripGates gates(params.call.g.dtype, [&]<typename Four>(int t, Four) {
     return four_channels<Four, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, lane);
   });
-  float squared_norm;
-  gates.activate(params.activation, space.terms.rate, reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane],
-                 [&] { squared_norm = strip_norms<Element>(tiles, warp); });
+  // The two warps of a scheduler go in opposite orders, since one step is bound by tensor cores and one by
+  // exponentials.
+#pragma unroll 1
+  for (int step = 0; step < 2; ++step) {
+    if (step == warp / kGroupWarps)
+      publish_norms<Element>(coefficients, space, params, strip_norms<Element>(tiles, warp), warp);
+    else gates.activate(params.activation, space.terms.rate, reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane]);
+  }
   const int present = space.terms.tokens - warp * kStrip;
-  if (present < kStrip) [[unlikely]] gates.replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
+  if (present < kStrip) [[unlikely]]
+    gates.replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
   space.strip_sums[warp][lane] = gates.log_decay();
-  publish_norms<Element>(coefficients, space, params, squared_norm, warp);
   return gates;
 }
 

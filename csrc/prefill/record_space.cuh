@@ -42,7 +42,7 @@ struct RecordSpace {
       };
     } tiles;
   };
-  Quad strip_sums[kStrips][32];                     // of the log decays, in base 2
+  Quad strip_sums[kStrips][32];                      // of the log decays, in base 2
   alignas(16) uint32_t shrinks[kStrips][2][kStrip];  // of the keys and the queries
   GateTerms terms;
 };

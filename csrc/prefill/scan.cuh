@@ -15,8 +15,7 @@ __device__ __forceinline__ void store_checkpoints(const State& state, const Pref
     const int entry = first + lane_index();
     bool due = entry < call.checkpoint_entries;
     if (due) {
-      const int2 position =
-          fetch_index(positions, job.sequence * positions.stride[0] + entry * positions.stride[1], 0);
+      const int2 position = fetch_index(positions, job.sequence * positions.stride[0] + entry * positions.stride[1], 0);
       due = decode_index(position, positions.dtype) == chunks * kChunk;
     }
     for (uint32_t lanes = __ballot_sync(kAllLanes, due); lanes; lanes &= lanes - 1) {
@@ -87,14 +86,20 @@ class JobScan {
  public:
   __device__ __forceinline__ JobScan(State& state, const Params& params, Shared<Config>& shared, Turn<Config>& turn,
                                      int chunks, int group, int warp)
-      : state_(state), params_(params), shared_(shared), turn_(turn), end_(turn.count + chunks), group_(group), warp_(warp) {
-    begin_chunk(turn);
+      : state_(state),
+        params_(params),
+        shared_(shared),
+        turn_(turn),
+        end_(turn.count + chunks),
+        group_(group),
+        warp_(warp) {
+    if (chunks) begin_chunk(turn);
   }
 
   __device__ __forceinline__ int chunks_left() const { return end_ - turn_.count; }
 
   template <bool kOutputs>
-  __device__ __forceinline__ void scan_chunk() {
+  __device__ __forceinline__ void scan_chunk(bool has_values = true) {
     const uint32_t stage = turn_.stage();
     if constexpr (Config::kMakesRecords) {
       auto& ring = shared_.ring;
@@ -103,9 +108,10 @@ class JobScan {
       shared_.inverted[stage].arrive_as_warp();
     }
     // This late, so that KDA's state arrives while its record is made.
-    if (unscaled_) [[unlikely]] choose_scale(state_);
+    if (unscaled_) [[unlikely]]
+      choose_scale(state_);
     unscaled_ = params_.call.batch_invariant;  // as in a call that begins with the next chunk
-    advance<Config, kOutputs>(state_, shared_, turn_, group_, warp_, [&] {
+    advance<Config, kOutputs>(state_, shared_, turn_, group_, warp_, has_values, [&] {
       if (chunks_left() > 1) begin_chunk({turn_.count + 1});
       else gates_ = {};  // frees their registers
     });
@@ -122,7 +128,7 @@ class JobScan {
   const uint32_t end_;
   const int group_, warp_;
   bool unscaled_ = true;
-  StripGates gates_;
+  StripGates gates_ = {};
 
   __device__ __forceinline__ int strip() const { return group_ * kGroupWarps + warp_; }
 
@@ -165,19 +171,21 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     const auto rows = [&] { return WarpRows{(job.first_panel + group) * kGroupWarps + warp}; };
 
     State state;
+    JobScan<Config> scan(state, params, shared, turn, chunks, group, warp);
     begin_job(state, params, job, rows());
     if (chunks == 0) {
       pass_turn(shared, turn);
     } else {
-      JobScan<Config> scan(state, params, shared, turn, chunks, group, warp);
       if constexpr (Config::kPlanned) {
-        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>();
+        const bool has_values = uniform(job.source.kind != Endpoint::kIdentity);
+        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>(has_values);
         if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
       }
       while (scan.chunks_left()) {
         scan.template scan_chunk<true>();
         if (call.checkpoint_entries) [[unlikely]]
-          store_checkpoints(state, call, job, job.first_chunk + job.chunks - scan.chunks_left(), rows().first_channel());
+          store_checkpoints(state, call, job, job.first_chunk + job.chunks - scan.chunks_left(),
+                            rows().first_channel());
       }
     }
     end_job(state, params, job, rows());

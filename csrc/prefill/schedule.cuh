@@ -62,11 +62,7 @@ class Schedule {
       }
       found = open(job, params, orders);
     }
-    if (ptx::elect_one()) {
-      shared_.job(jobs_) = job;
-      if (job.chunks >= 0 && job.source.kind == Endpoint::kPool)
-        prefetch_state(params.call.initial.pool, job.source.index, job.head);
-    }
+    if (ptx::elect_one()) shared_.job(jobs_) = job;
     __syncwarp();
     ++jobs_;
     key_head = chunk.box.head / params.group;
@@ -81,7 +77,8 @@ class Schedule {
     const uint32_t head_unit = static_cast<uint32_t>(unit) / Config::kBlocksPerHead;
     const uint32_t teams = Config::kPlanned ? params.teams : call.value_heads;
     Split split = {static_cast<int>(head_unit / teams), static_cast<int>(head_unit % teams)};
-    if (is_split) split = unit == share.end.unit ? share.last : read_plan(params.workspace().splits[unit + share.splits]);
+    if (is_split)
+      split = unit == share.end.unit ? share.last : read_plan(params.workspace().splits[unit + share.splits]);
     const int n = split.sequence, part = part_;
     const int begin = unit == share.begin.unit ? share.begin.chunk : 0;
     const int end = unit == share.end.unit ? share.end.chunk : kWholeJob;
@@ -106,13 +103,12 @@ class Schedule {
            .sequence = n,
            .head = Config::kPlanned ? split.team * call.team + member : split.team,
            .first_panel = unit & Config::kBlocksPerHead - 1};
-    bool has_values = true;
     if constexpr (Config::kPlanned) {
       if (!is_split && job.chunks > share.most_chunks) {
         unit_ = n * params.teams - 1;
         return false;
       }
-      has_values = narrow_to_part(job, params, split, unit + share.splits, part, member, orders.warm_up_chunks);
+      narrow_to_part(job, params, split, unit + share.splits, part, member, orders.warm_up_chunks);
       narrow_to_chunks(job, params, begin, end);
     }
 
@@ -120,7 +116,8 @@ class Schedule {
     end_ = min(token + job.chunks * kChunk, start + length);
     silent_end_ = token + job.silent_chunks * kChunk;
     chunk.box = {.first_panel = job.first_panel, .head = job.head};
-    chunk.flags = Chunk::kFirst | Chunk::kSilent | (padding ? Chunk::kPadding : 0) | (has_values ? 0 : Chunk::kNoValues);
+    chunk.flags = Chunk::kFirst | Chunk::kSilent | (padding ? Chunk::kPadding : 0) |
+                  (job.source.kind == Endpoint::kIdentity ? Chunk::kNoValues : 0);
     // An empty sequence whose state must be moved or cleared is one empty chunk.
     return job.chunks || job.target.kind != Endpoint::kNone;
   }

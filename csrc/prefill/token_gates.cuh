@@ -19,8 +19,8 @@ class ChunkGates {
     beta_address_ =
         static_cast<const char*>(float_address(call.beta, offset_of(call.beta, token + 2 * lane_index(), head)));
     if (call.gate.kind == kActivated) return;
-    a_log_ = fetch_float(call.gate.a_log, offset_of(call.gate.a_log, head));
-    dt_bias_ = fetch_float(call.gate.dt_bias, offset_of(call.gate.dt_bias, head, 0));
+    a_log_ = fetch_scalar(call.gate.a_log, head);
+    dt_bias_ = fetch_scalar(call.gate.dt_bias, head, 0);
   }
 
   // For each chunk in turn.
@@ -36,7 +36,8 @@ class ChunkGates {
 
  private:
   const char *g_address_, *beta_address_;
-  uint32_t g_[2] = {}, beta_[2] = {}, a_log_ = 0, dt_bias_ = 0;
+  uint32_t g_[2] = {}, beta_[2] = {};
+  RawScalar a_log_ = {}, dt_bias_ = {};
   int present_;
 
   // One branch for the type, since a load waits for any other that may write its register.
@@ -60,8 +61,8 @@ __device__ __forceinline__ void ChunkGates<kHasBeta>::publish(const Params& para
   if constexpr (!kHasBeta) {
     beta[0] = beta[1] = 1.0f;
   } else if (params.activation.kind != kActivated) {
-    const float rate = fast_exp(decode_float(a_log_, call.gate.a_log.dtype));
-    const float dt_bias = decode_float(dt_bias_, call.gate.dt_bias.dtype);
+    const float rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));
+    const float dt_bias = dt_bias_.decode(call.gate.dt_bias.dtype);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       log_decay[i] = params.activation.log_decay(log_decay[i], rate, dt_bias);

@@ -27,8 +27,8 @@ template <typename Config>
 __device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
   const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
-  if (chunk.length && ptx::elect_one()) {
-    const Box box = chunk.values_box();
+  if (chunk.has_values() && ptx::elect_one()) {
+    const Box box = chunk.box;
     ptx::tma_wait_store_reads();
     loaded.expect_bytes(sizeof(shared.values[0]));
 #pragma unroll
@@ -66,14 +66,12 @@ class GateRequest {
     const int lane = lane_index(), first_token = box.end - box.length();
 #pragma unroll
     for (int i = 0; i < kChunk / 32; ++i) {
-      if (32 * i + lane < box.length())
-        beta_[i] = fetch_float(call.beta, offset_of(call.beta, first_token + 32 * i + lane, box.head));
+      if (32 * i + lane < box.length()) beta_[i] = fetch_scalar(call.beta, first_token + 32 * i + lane, box.head);
     }
     if (call.gate.kind == kActivated) return;
-    a_log_ = fetch_float(call.gate.a_log, offset_of(call.gate.a_log, box.head));
+    a_log_ = fetch_scalar(call.gate.a_log, box.head);
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i)
-      dt_bias_[i] = fetch_float(call.gate.dt_bias, offset_of(call.gate.dt_bias, box.head, 32 * i + lane));
+    for (int i = 0; i < kHeadDim / 32; ++i) dt_bias_[i] = fetch_scalar(call.gate.dt_bias, box.head, 32 * i + lane);
   }
 
   // The warp then arrives on `loaded`.
@@ -89,13 +87,12 @@ class GateRequest {
         ptx::tma_load(&space.tiles.g[panel], params_.g_map, box_.panel(panel), loaded);
       terms.tokens = box_.length();
     }
-    terms.rate = fast_exp(decode_float(a_log_, call.gate.a_log.dtype));
+    terms.rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));
 #pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i)
-      terms.dt_bias[32 * i + lane] = decode_float(dt_bias_[i], call.gate.dt_bias.dtype);
+    for (int i = 0; i < kHeadDim / 32; ++i) terms.dt_bias[32 * i + lane] = dt_bias_[i].decode(call.gate.dt_bias.dtype);
 #pragma unroll
     for (int i = 0; i < kChunk / 32; ++i) {
-      const float activated = params_.activation.beta(decode_float(beta_[i], call.beta.dtype));
+      const float activated = params_.activation.beta(beta_[i].decode(call.beta.dtype));
       terms.beta[32 * i + lane] = 32 * i + lane < box_.length() ? activated : 0.0f;
     }
   }
@@ -103,7 +100,7 @@ class GateRequest {
  private:
   const Params& params_;
   Box box_;
-  uint32_t beta_[kChunk / 32] = {}, dt_bias_[kHeadDim / 32] = {}, a_log_ = 0;
+  RawScalar beta_[kChunk / 32] = {}, dt_bias_[kHeadDim / 32] = {}, a_log_ = {};
 };
 
 // A record comes in two parts, which stand in for the prepare and invert roles.

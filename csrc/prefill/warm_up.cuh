@@ -15,7 +15,7 @@ __device__ __forceinline__ int count_warm_up_chunks(const Params& params, int be
   if (begin < 0) return 0;  // padding
   const HeadGates<kRule> gates(params, head);
 
-  auto* const sums = static_cast<float(*)[kChannels][32]>(spare_shared);
+  auto* const sums = static_cast<float (*)[kChannels][32]>(spare_shared);
   const int warp = warp_index(), lane = lane_index();
   float total[kChannels] = {};
   for (int done = 0;;) {

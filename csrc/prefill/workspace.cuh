@@ -35,12 +35,12 @@ struct Place {
 // A slot's work in one pass. It runs from `end` back to `begin`, and is empty if that comes later.
 struct alignas(16) Share {
   Place begin, end;
-  int step;          // between units, or 0 for parts of one Split
-  int most_chunks;   // of a unit that is not among the splits
-  int splits;        // in the plan
+  int step;         // between units, or 0 for parts of one Split
+  int most_chunks;  // of a unit that is not among the splits
+  int splits;       // in the plan
   bool has_maps, has_warm_ups;
   bool halves;  // the blocks take half heads in turn instead
-  Split last;  // that of `end`, which saves a trip to memory
+  Split last;   // that of `end`, which saves a trip to memory
 };
 
 // Every `slots`-th unit, which needs no plan.

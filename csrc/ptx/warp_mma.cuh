@@ -59,9 +59,9 @@ __device__ __forceinline__ void mma(float* d, const Fragment& a, uint32_t b_left
 // d[16 x 8] += a[16 x 8] b^T, for single quarters.
 template <typename Element>
 __device__ __forceinline__ void mma(float* d, uint32_t a_top, uint32_t a_bottom, uint32_t b) {
-#define PLA_MMA(TYPE)                                                                                            \
+#define PLA_MMA(TYPE)                                                                                                  \
   asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                                 \
       : "r"(a_top), "r"(a_bottom), "r"(b))
   if constexpr (std::is_same_v<Element, half>) PLA_MMA("f16");
   else PLA_MMA("bf16");

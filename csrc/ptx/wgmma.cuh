@@ -51,19 +51,17 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[kCount]) {
 #define PLA_D64(C) PLA_D32(C), PLA_D8(C, 32), PLA_D8(C, 40), PLA_D8(C, 48), PLA_D8(C, 56)
 #define PLA_R16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define PLA_R32 PLA_R16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PLA_R64                                                                          \
-  PLA_R32                                                                                \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PLA_R64                                                                      \
+  PLA_R32                                                                            \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 // A product that does not accumulate must not read `d`, or its unset registers would count as live all along.
-#define PLA_WGMMA(TEXT, RESULTS, ...)                                                              \
-  do {                                                                                             \
-    if constexpr (kAccumulate)                                                                     \
-      asm volatile("wgmma.mma_async.sync.aligned.m64" TEXT : RESULTS("+f") : __VA_ARGS__);         \
-    else                                                                                           \
-      asm volatile("wgmma.mma_async.sync.aligned.m64" TEXT : RESULTS("=f") : __VA_ARGS__);         \
+#define PLA_WGMMA(TEXT, RESULTS, ...)                                                                               \
+  do {                                                                                                              \
+    if constexpr (kAccumulate) asm volatile("wgmma.mma_async.sync.aligned.m64" TEXT : RESULTS("+f") : __VA_ARGS__); \
+    else asm volatile("wgmma.mma_async.sync.aligned.m64" TEXT : RESULTS("=f") : __VA_ARGS__);                       \
   } while (false)
-#define PLA_FROM_REGISTERS(N, OPERANDS, RESULTS)                                                                   \
+#define PLA_FROM_REGISTERS(N, OPERANDS, RESULTS)                                                                  \
   PLA_WGMMA("n" #N "k16.f32.f16.f16 " OPERANDS, RESULTS, "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), \
             "r"(a.quarter[3]), "l"(b.bits()), "n"(int{kAccumulate}), "n"(int{kTransposeB}))
 #define PLA_FROM_SHARED(TEXT, RESULTS) PLA_WGMMA(TEXT, RESULTS, "l"(a.bits()), "l"(b.bits()), "n"(int{kAccumulate}))
@@ -75,7 +73,8 @@ __device__ __forceinline__ void wgmma(float* d, const Fragment& a, Descriptor b)
   static_assert(kN == 32 || kN == 64 || kN == 128);
   if constexpr (kN == 32) PLA_FROM_REGISTERS(32, "{" PLA_R16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, %22;", PLA_D16);
   if constexpr (kN == 64) PLA_FROM_REGISTERS(64, "{" PLA_R32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;", PLA_D32);
-  if constexpr (kN == 128) PLA_FROM_REGISTERS(128, "{" PLA_R64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;", PLA_D64);
+  if constexpr (kN == 128)
+    PLA_FROM_REGISTERS(128, "{" PLA_R64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;", PLA_D64);
 }
 
 // d[64 x N] (+)= a b^T, with both operands in shared memory. It contracts 32 bytes of each row.

@@ -25,7 +25,7 @@ _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
 # A plan takes a few microseconds, which a call with fewer tokens could not win back.
 _PLANNED_FROM = 1025
 _MOST_PLANNED_SEQUENCES = 8192
-_TEAMS = (4, 3, 2, 1)
+_TEAMS = (2, 3, 1)
 _SIZES = (f"PLA_RECORD_BYTES={RECORD_BYTES}", f"PLA_WORKSPACE_BYTES={WORKSPACE_BYTES}")
 
 LAUNCHERS = {
