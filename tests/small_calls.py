@@ -46,7 +46,7 @@ def whole_heads():
 
 def planned():
     """Nor would they be long enough for a plan."""
-    return patch.object(prefill_launch, "_PLANNED_FROM", 0)
+    return patch.object(prefill_launch, "_PLANNED_FROM", 1)
 
 
 def call_all(operator, backend):

@@ -4,11 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from small_calls import small_calls, whole_heads
+from small_calls import planned, small_calls, whole_heads
 
 import pla.kernels
 from validation.harness.arguments import named_tensors
@@ -35,7 +36,8 @@ def test_memcheck_is_clean(backend):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", ["gdn_prefill", "kda_prefill", "lightning_prefill"])
-def test_whole_and_half_heads_give_the_same_bits_if_batch_invariant(name):
+@pytest.mark.parametrize("plan", [nullcontext, planned])
+def test_whole_and_half_heads_give_the_same_bits_if_batch_invariant(name, plan):
     (operator,) = (operator for operator in OPERATORS if operator.name == name)
     compared = 0
     for (case, halves), (_, wholes) in zip(small_calls(operator), small_calls(operator), strict=True):
@@ -43,7 +45,7 @@ def test_whole_and_half_heads_give_the_same_bits_if_batch_invariant(name):
             continue
         with pla.kernels.use_backend("cuda"):
             halves["out"] = getattr(pla.kernels, name)(**halves | {"batch_invariant": True})
-            with whole_heads():
+            with whole_heads(), plan():
                 wholes["out"] = getattr(pla.kernels, name)(**wholes | {"batch_invariant": True})
         torch.testing.assert_close(
             named_tensors(wholes), named_tensors(halves), rtol=0, atol=0, equal_nan=True, msg=f"{case} differs"
