@@ -52,3 +52,13 @@ def test_whole_and_half_heads_give_the_same_bits_if_batch_invariant(name, plan):
         )
         compared += 1
     assert compared > 50
+
+
+@pytest.mark.hopper
+def test_a_long_sequence_may_write_its_output_over_its_values():
+    q, k, v = torch.randn(3, 4096, 2, 128, dtype=torch.bfloat16, device="cuda")
+    g, beta = torch.rand(2, 4096, 2, device="cuda")
+    with pla.kernels.use_backend("cuda"):
+        apart = pla.kernels.gdn_prefill(q, k, v, -g, beta, None, normalize_qk=True)
+        pla.kernels.gdn_prefill(q, k, v, -g, beta, None, normalize_qk=True, out=v)
+    assert (v - apart).float().norm() < 0.005 * apart.float().norm()

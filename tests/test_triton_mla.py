@@ -18,7 +18,7 @@ from validation.metrics import MLA_LIMIT, state_errors  # noqa: E402
 from validation.mla.judge import solve_decode  # noqa: E402
 from validation.mla.recipe import MlaRecipe  # noqa: E402
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 both_decodings = pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.hopper)])
 
 
@@ -69,7 +69,7 @@ def test_one_long_request_takes_the_programs_that_many_short_ones_leave(monkeypa
     assert run_on(monkeypatch, 6, MlaRecipe(lengths=(1,) * 11 + (704,), heads=1)) == [1] * 11 + [11]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["requests"])
 def list_kernel(lengths, out, requests, wave, most_waves):
     rate = programs_per_token(lengths, requests, 2**30, wave, most_waves)
     n, first = find_owner(tl.load(out), lengths, requests, 2**30, rate, wave, 32)

@@ -97,7 +97,7 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
     store(0, 1, tiles[0]);
   }
 
-  ptx::sync_threads(kInvertBarrier, 64);  // the lower rows have read this row's N
+  ptx::sync_threads(kInvertBarrier, 64);  // the lower rows have read this row's -A
 #pragma unroll
   for (int j = 0; j < kLastRow; ++j) {
     if (j < last) store(last, j, tiles[j]);

@@ -26,7 +26,7 @@ struct alignas(16) Job {
   int sequence, head;
   int first_panel;  // of the block's value channels
   int warms_up;     // its state is checked after the silent chunks
-  int verdict;      // where a failed check is noted
+  int split_head;   // its index in `rejected`
 };
 
 // What a block has to do. One thread writes it, before the roles start.
@@ -55,7 +55,7 @@ __device__ __forceinline__ void narrow_to_part(Job& job, const Params& params, c
   if (segment >= 0) job.first_chunk = split.first_chunks + segment * split.segment_chunks;
 
   if (!split.by_maps) {
-    job.verdict = index * params.call.team + member;
+    job.split_head = index * params.call.team + member;
     if (!is_last) job.target = {Endpoint::kSketch, (slot + 1) * params.call.team + member};
     if (segment >= 0) {
       job.warms_up = true;
@@ -75,6 +75,8 @@ __device__ __forceinline__ void narrow_to_part(Job& job, const Params& params, c
   }
   job.chunks = end - job.first_chunk;
 }
+
+static_assert(kHandedOver == 0, "a block's index is that of its saved state and of its flags");
 
 // Narrows a job to the chunks [begin, end) of it. The blocks of the neighbouring slots run the others.
 __device__ __forceinline__ void narrow_to_chunks(Job& job, const Params& params, int begin, int end) {

@@ -13,6 +13,7 @@
 //   S      <- S 2^G[last] + W diag(D[last, :]) K'                     [V, K]
 //
 // Operands are fp16 and sums are fp32. T is a high and a low part, and state.cuh keeps S, R and W in range.
+// P and Q' 2^G are stored times 2^kReadoutLift.
 //
 // Roles. A chunk passes through all four in one stage of a ring, so each works on a different chunk.
 //
@@ -28,7 +29,7 @@
 // scan groups, they prepare each chunk before they scan it (record.cuh). With one, an earlier kernel has prepared and
 // inverted all chunks into scratch memory (record_kernel.cuh), and the load role signals for both roles.
 //
-// A short call is one launch, whose blocks take heads in turn. A longer one is a chain of four:
+// In a short call, the blocks take heads in turn. A longer one is a chain, which ends early if it is batch invariant:
 //
 //   plan (plan.cuh)  ->  first pass  ->  join (join.cuh), or half heads  ->  second pass
 //
@@ -95,7 +96,7 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   } else {
     ptx::release_dependents();
     const Share share = read_plan(params.workspace().shares[0][0]);
-    if (!share.halves) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
+    if (!share.half_heads) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
     ptx::wait_for_earlier_kernels();
   }
   run_roles<Config>(params, orders, shared_bytes);
@@ -128,16 +129,16 @@ class Chain {
 template <Rule kRule, typename Element>
 cudaError_t launch(Params& params, cudaStream_t stream) {
   static_assert(sizeof(Record) == PLA_RECORD_BYTES && sizeof(Workspace) <= PLA_WORKSPACE_BYTES);
-  using Whole = Config<kRule, Element, 2>;
-  using Halves = Config<kRule, Element, 1>;
+  using WholeHeads = Config<kRule, Element, 2>;
+  using HalfHeads = Config<kRule, Element, 1>;
   const PrefillArguments& call = params.call;
   Chain chain(params, stream);
   const auto whole_heads = [&](int blocks) {
-    chain.launch<prefill_kernel<Whole>, sizeof(Shared<Whole>)>(blocks, Whole::kThreads);
+    chain.launch<prefill_kernel<WholeHeads>, sizeof(Shared<WholeHeads>)>(blocks, WholeHeads::kThreads);
   };
   const auto half_heads = [&](int blocks) {
-    constexpr int kSharedBytes = std::max(sizeof(Shared<Halves>), sizeof(JoinShared));
-    chain.launch<prefill_kernel<Halves>, kSharedBytes>(blocks, Halves::kThreads);
+    constexpr int kSharedBytes = std::max(sizeof(Shared<HalfHeads>), sizeof(JoinShared));
+    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads);
   };
 
   if (call.workspace) {
@@ -151,7 +152,7 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
     return chain.error;
   }
 
-  if constexpr (Halves::kLoadsRecords) {
+  if constexpr (HalfHeads::kLoadsRecords) {
     const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
     if (call.half_heads && call.tokens && call.sequences)
       chain.launch<record_kernel<Element>, sizeof(RecordShared)>(records, kRecordThreads);
@@ -182,7 +183,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
   using namespace pla;
   using namespace pla::prefill;
   const PrefillArguments& call = *arguments;
-  if (call.workspace && call.sequences > kMostPlannedSequences) return "too many sequences to plan";
+  static_assert(kMostPlannedSequences == PLA_MOST_PLANNED_SEQUENCES);
   Params params = {.call = call,
                    .activation = Activation(call.gate),
                    .scale = static_cast<float>(call.scale),

@@ -14,6 +14,10 @@ constexpr int kChunkTiles = kChunk / kTile;
 constexpr int kHeadTiles = kHeadDim / kTile;
 constexpr int kHeadPanels = kHeadDim / kPanel;
 
+// P and the tiles that are decayed from the chunk's start are stored this many powers of two larger, so that a strong
+// decay does not take them out of fp16's range. The coefficients undo it.
+constexpr int kReadoutLift = 14;
+
 // Named barriers.
 constexpr int kInvertBarrier = 1;
 constexpr int kFirstPrepareBarrier = 2;

@@ -30,10 +30,10 @@ __device__ __forceinline__ bool take_orders(Orders& orders, const Params& params
     if (has_segment) {
       const Split& split = share.last;
       orders.warm_up_chunks = count_warm_up_chunks<Config::kRule, Config::kThreads / 32>(
-          params, split.begin, split.team * call.team + member,
+          params, split.begin, split.team_index * call.team + member,
           split.first_chunks + ~share.end.part * split.segment_chunks, spare_shared);
     }
-    return !share.halves;
+    return !share.half_heads;
   }
 
   // The last slots are the likeliest to have no segment.

@@ -1,4 +1,4 @@
-// KDA's products K K^T and Q K^T for any decays, however strong. halves.cuh has the fast way.
+// KDA's products K K^T and Q K^T for any decays, however strong. half_chunks.cuh has the fast way.
 //
 // Tokens j < i differ in a highest bit, their level. Between them lies a pivot, where the two blocks of 2^level tokens
 // meet, and the decay from j to i is the decay from j to the pivot times that from the pivot to i. Both are at most 1,
@@ -224,7 +224,8 @@ __device__ __forceinline__ void make_by_pivots(const RecordParts& record, Record
     products.add_within(keys, sizeof(Panel), 0);
     const Surroundings around = add_levels(products, strip, log_decay, space.tiles.pivots, panel, warp);
 
-    strip.store_later(keys, strip.query_rows, around.before);
+    const float lift = power_of_two(kReadoutLift);
+    strip.store_later(keys, strip.query_rows, around.before * float2{lift, lift});
     store_update(record.update, strip, around.after, panel, warp);
     if (warp == 0)
       reinterpret_cast<float2&>(record.coefficients.channel_decay[panel][2 * lane_index()]) = exp2_of(around.log_total);

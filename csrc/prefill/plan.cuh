@@ -2,7 +2,7 @@
 //
 // Jobs lie end to end on a line, and each slot takes a span of it. A slot runs its jobs backwards. So where a job
 // crosses into the next slot, its first chunks run first, and their state is ready when that slot reaches the others.
-// A block thus waits only for one with a lower index, and that one waits for nothing before it hands over.
+// A block thus waits only for one with a lower index, which the GPU starts no later, and which hands over first of all.
 //
 // A unit longer than the span is split into its first chunks and some segments, which run at the same time:
 //
@@ -12,7 +12,7 @@
 //                The join chains the maps, and the second pass runs the segments from their true states.
 //
 // Each lane tries a span, and the one that finishes soonest wins. Meanwhile each other block saves a long head's
-// initial state.
+// initial state, and clears a sketch.
 #pragma once
 
 #include "prefill/jobs.cuh"
@@ -87,17 +87,18 @@ class Planner {
     if (!measure_sequences()) return deal_in_turn(false);
     span_ = divide_up(shared_.sums.cost * teams_, slots_);
     const int longest = job_cost(shared_.sums.most_chunks);
-    const int in_halves = call_.half_heads ? kJobCost + kHalfCost * shared_.sums.most_chunks : kNever;
-    if (in_halves <= span_ + kLeastGain) return deal_in_turn(true);
+    const int in_half_heads = call_.half_heads ? kJobCost + kHalfCost * shared_.sums.most_chunks : kNever;
+    if (in_half_heads <= span_ + kLeastGain) return deal_in_turn(true);
     // Units that are dealt out in turn need no hand-over, and share pages of memory.
     const int rounds = divide_up(call_.sequences * teams_, slots_);
     if (int64_t{rounds} * longest <= span_ + span_ / 32 + kJobCost) return deal_in_turn(false);
 
-    line_up_short_units(!call_.batch_invariant && longest > span_ + kLeastGain);
-    if (blockIdx.x) return save_initial_state(blockIdx.x - 1);
+    // A split reads some values twice, which the output must not have replaced.
+    line_up_short_units(!call_.batch_invariant && call_.out.data != call_.v.data && longest > span_ + kLeastGain);
+    if (blockIdx.x) return prepare_long_head(blockIdx.x - 1);
     if (splits_) {
       classify_long_units();
-      if (choose_span() >= in_halves) return deal_in_turn(true);
+      if (choose_span() >= in_half_heads) return deal_in_turn(true);
       cut_long_units();
     }
 #pragma unroll 1
@@ -109,27 +110,27 @@ class Planner {
   const PrefillArguments& call_;
   PlanShared& shared_;
   const int teams_, slots_;
-  int span_, most_chunks_ = 0, splits_ = 0, short_cost_;
+  int span_, long_above_ = 0, splits_ = 0, short_cost_;
   Totals totals_ = {};
   bool has_warm_ups_ = false;
 
   __device__ __forceinline__ static int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
 
-  // False if the offsets fall anywhere, for then the sums could overflow.
+  // False if the offsets decrease anywhere, for then the sums could overflow.
   __device__ __forceinline__ bool measure_sequences() {
     int cost = 0, most = 0;
-    bool falls = false;
+    bool decreases = false;
     for (int n = threadIdx.x; n < call_.sequences; n += kPlanThreads) {
       const int2 begin = fetch_offset(call_, n), end = fetch_offset(call_, n + 1);
       fetch_row(call_.initial, n);  // into the cache
       const int tokens = shared_.line[n] = decode_offset(end, call_) - decode_offset(begin, call_);
-      falls |= tokens < 0;
+      decreases |= tokens < 0;
       cost += job_cost(chunks_of(tokens));
       most = max(most, chunks_of(tokens));
     }
     for (int i = threadIdx.x; i < sizeof(shared_.sums) / sizeof(int); i += kPlanThreads)
       reinterpret_cast<int*>(&shared_.sums)[i] = 0;
-    if (__syncthreads_or(falls)) return false;
+    if (__syncthreads_or(decreases)) return false;
     if (cost) {
       atomicAdd(&shared_.sums.cost, cost);
       atomicMax(&shared_.sums.most_chunks, most);
@@ -138,33 +139,33 @@ class Planner {
     return true;
   }
 
-  __device__ __forceinline__ void deal_in_turn(bool halves) {
+  __device__ __forceinline__ void deal_in_turn(bool half_heads) {
     if (blockIdx.x || threadIdx.x >= slots_) return;
     Share share = share_in_turn(threadIdx.x, slots_, call_.sequences * teams_);
-    share.halves = halves;
+    share.half_heads = half_heads;
     params_.workspace().shares[0][threadIdx.x] = share;
     params_.workspace().shares[1][threadIdx.x] = share_in_turn(0, 1, 0);
   }
 
   // A unit is long if it takes more than an even share of all the work. So there are fewer of them than slots.
   __device__ __forceinline__ void line_up_short_units(bool may_split) {
-    most_chunks_ = may_split ? max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1) : INT32_MAX;
+    long_above_ = may_split ? max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1) : INT32_MAX;
     const int each = divide_up(call_.sequences, kPlanThreads);
     const int first = threadIdx.x * each, stop = min(first + each, call_.sequences);
     int own[2] = {}, all[2];  // the cost of short sequences, and the number of long ones
 #pragma unroll 1
     for (int n = first; n < stop; ++n) {
       const int chunks = chunks_of(shared_.line[n]);
-      own[0] += chunks > most_chunks_ ? 0 : job_cost(chunks);
-      own[1] += chunks > most_chunks_;
-      if (chunks <= most_chunks_ && job_cost(chunks) > span_) atomicMax(&shared_.sums.most_short_chunks, chunks);
+      own[0] += chunks > long_above_ ? 0 : job_cost(chunks);
+      own[1] += chunks > long_above_;
+      if (chunks <= long_above_ && job_cost(chunks) > span_) atomicMax(&shared_.sums.most_short_chunks, chunks);
     }
     sum_earlier(own, all, shared_);
 #pragma unroll 1
     for (int n = first; n < stop; ++n) {
       const int tokens = shared_.line[n];
       shared_.line[n] = own[0];
-      if (chunks_of(tokens) <= most_chunks_) {
+      if (chunks_of(tokens) <= long_above_) {
         own[0] += job_cost(chunks_of(tokens));
       } else {
         const int2 begin = fetch_offset(call_, n), row = fetch_row(call_.initial, n);
@@ -178,7 +179,7 @@ class Planner {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void save_initial_state(uint32_t index) {
+  __device__ __forceinline__ void prepare_long_head(uint32_t index) {
     if (threadIdx.x >= 32 * kStateWarps) return;
     params_.workspace().sketches[index][threadIdx.x] = kNoSketch;
     if (index >= splits_ * call_.team || !call_.initial.pool.data) return;
@@ -196,6 +197,7 @@ class Planner {
     __syncthreads();
 
     LongUnit unit = {};
+    bool by_maps = false;
     if (threadIdx.x < splits_) {
       Rates rates = {INT32_MAX, INT32_MAX};
 #pragma unroll 1
@@ -206,15 +208,15 @@ class Planner {
       // With few samples the slowest channel seems slower than it is, and too long a warm-up unbalances the most.
       unit = {chunks_of(shared_.sequences[threadIdx.x / teams_].tokens),
               Rates::chunks_to_forget(rates.mean, kRule == kKda ? 0.8f : 0.3f)};
-      unit.most_segments =
+      by_maps =
           rates.slowest == 0 || kSilentCost * Rates::chunks_to_forget(rates.slowest, 0.0f) > span_ + 2 * kMapsCost;
-      if (unit.most_segments) {
+      if (by_maps) {
         atomicAdd(&sums.units_by_maps, 1);
         atomicAdd(&sums.chunks_by_maps, unit.chunks);
       }
     }
     __syncthreads();
-    if (unit.most_segments) {
+    if (by_maps) {
       const int share = 1 + static_cast<uint32_t>(slots_ - sums.units_by_maps) * unit.chunks / sums.chunks_by_maps;
       // Beyond this, a further map costs the join more than it saves the passes.
       unit.most_segments =
@@ -271,7 +273,7 @@ class Planner {
       shared_.before[index] = {own[0], own[1], own[2]};
       params_.workspace().splits[index] =
           shared_.splits[index] = {.sequence = sequence.index,
-                                   .team = static_cast<int>(index % teams_),
+                                   .team_index = static_cast<int>(index % teams_),
                                    .begin = sequence.row == kNoRow ? -1 : sequence.begin,
                                    .first_chunks = cut.first_chunks,
                                    .segment_chunks = cut.segment_chunks,
@@ -309,7 +311,12 @@ class Planner {
   }
 
   __device__ __forceinline__ void write_share(int pass, int slot) {
-    Share share = {{1}, {0}, 1, most_chunks_, splits_, totals_.second_slots > 0, has_warm_ups_};
+    Share share = {.begin = {.unit = 1},  // after `end`, until it is given work
+                   .step = 1,
+                   .long_above = long_above_,
+                   .splits = splits_,
+                   .has_maps = totals_.second_slots > 0,
+                   .has_warm_ups = has_warm_ups_};
     const auto slots = pass ? &Totals::second_slots : &Totals::own_slots;
     const int taken = pass ? totals_.second_slots : totals_.own_slots, time = (slot - taken) * span_;
     if (slot < taken) {

@@ -26,9 +26,6 @@ __device__ __forceinline__ void multiply(float (&products)[kFloats], ptx::Descri
   ptx::pin(products);
 }
 
-// Q' 2^G and P are stored this many powers of two larger, so that a strong decay does not take them out of fp16.
-constexpr int kQueryLift = 14;
-
 // Of token 16 warp + lane % 16.
 __device__ __forceinline__ float squared_norm(const float* products, int warp, uint32_t lane) {
   const auto own = [&](int i) {
@@ -48,13 +45,13 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
   coefficients.value[token] = value;
   coefficients.prediction[token] = value * key.factor * from_start;
   coefficients.to_end[token] = to_end;
-  coefficients.output[token] = params.scale * query.factor * power_of_two(-kQueryLift);
-  coefficients.later[token] = log_decay + (kQueryLift - query.exponent);
+  coefficients.output[token] = params.scale * query.factor * power_of_two(-kReadoutLift);
+  coefficients.later[token] = log_decay + (kReadoutLift - query.exponent);
   coefficients.earlier[token] = log_decay + key.exponent;
   coefficients.strength[token] =
-      -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent - kQueryLift);
+      -value * (key.factor * power_of_two(-key.exponent)) * power_of_two(query.exponent - kReadoutLift);
   coefficients.shrink[token] = power_of_two(-key.exponent);
-  coefficients.shrink[kChunk + token] = from_start * power_of_two(kQueryLift - query.exponent);
+  coefficients.shrink[kChunk + token] = from_start * power_of_two(kReadoutLift - query.exponent);
 }
 
 // Writes -A from K K^T, and P from K Q^T. The loop is rolled up, for the instruction cache.

@@ -4,13 +4,12 @@
 //
 //   readout = K' 2^G and Q' 2^G                                       [64, K] each
 //   update  = K' 2^(G[last] - G), as a high and a low part            [64, K]
-//   A, P    = as for GDN, with D inside the dot products              halves.cuh, or pivots.cuh for the strongest
-//   decays
+//   A, P    = as for GDN, with D inside the dot products              half_chunks.cuh, or else pivots.cuh
 //
 // With one part of `update`, near-collinear keys under slow decay lose 2%: nothing corrects what is written off a key.
 #pragma once
 
-#include "prefill/halves.cuh"
+#include "prefill/half_chunks.cuh"
 #include "prefill/pivots.cuh"
 
 namespace pla::prefill {
@@ -41,9 +40,9 @@ __device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, 
   if (lane < 2 * kStrip) space.shrinks[warp][lane / kStrip][lane % kStrip] = row.shrink();
   if (lane < kStrip) {
     coefficients.value[token] = value;
-    coefficients.prediction[token] = value * row.factor;
+    coefficients.prediction[token] = value * row.factor * power_of_two(-kReadoutLift);
   } else if (lane < 2 * kStrip) {
-    coefficients.output[token] = params.scale * row.factor;
+    coefficients.output[token] = params.scale * row.factor * power_of_two(-kReadoutLift);
   }
 }
 

@@ -15,7 +15,7 @@ struct alignas(1024) Strip {
   uint8_t bytes[kStrip * kRowBytes];
 };
 
-// For halves.cuh, in fp32. Each half of the chunk has its later tokens and all earlier ones, decayed to its pivot.
+// For half_chunks.cuh, in fp32. Each half of the chunk has its later tokens and all earlier ones, decayed to its pivot.
 struct HalfOperands {
   Strip later[2][kWidePanels][kStrips / 2][2];  // a strip's keys, and its queries
   Strip before_second[kWidePanels][kStrips];
@@ -79,8 +79,11 @@ class StripPublisher {
  public:
   // The products are 1 / `unit` times too large.
   __device__ __forceinline__ StripPublisher(const RecordParts& record, RecordSpace& space, int warp, float unit)
-      : triangles_(space.tiles.triangles), warp_(warp), lane_(ptx::opaque(lane_index())), unit_(unit) {
-    strength_ = -unit * record.coefficients.prediction[warp * kStrip + tile_row(0, lane_)];
+      : triangles_(space.tiles.triangles),
+        warp_(warp),
+        lane_(ptx::opaque(lane_index())),
+        unit_(unit * power_of_two(kReadoutLift)) {
+    strength_ = -unit_ * record.coefficients.prediction[warp * kStrip + tile_row(0, lane_)];
   }
 
   __device__ __forceinline__ void publish(int other, const float* block) const {

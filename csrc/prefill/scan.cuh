@@ -53,9 +53,10 @@ __device__ __forceinline__ void check_cut(const State& state, const Params& para
   Workspace& workspace = params.workspace();
   const float own = sketch_state(state);
   const uint32_t other = atomicExch(&workspace.sketches[cut][32 * rows.index + lane_index()], __float_as_uint(own));
-  const float bound = kTolerance * warp_max(fabsf(own));
+  // The verdict must not depend on which came later.
+  const float bound = kTolerance * warp_max(fmaxf(fabsf(own), fabsf(__uint_as_float(other))));
   const bool agrees = fabsf(own - __uint_as_float(other)) <= bound && isfinite(bound);
-  if (other != kNoSketch && !agrees) workspace.rejected[job.verdict] = true;
+  if (other != kNoSketch && !agrees) workspace.rejected[job.split_head] = true;
 }
 
 __device__ __forceinline__ void begin_job(State& state, const Params& params, const Job& job, WarpRows rows) {

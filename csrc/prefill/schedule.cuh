@@ -101,10 +101,10 @@ class Schedule {
            .source = {continues && call.initial.pool.data && !padding ? Endpoint::kPool : Endpoint::kNone, row},
            .target = {padding || final_row == kNoRow ? Endpoint::kNone : Endpoint::kPool, final_row},
            .sequence = n,
-           .head = Config::kPlanned ? split.team * call.team + member : split.team,
+           .head = Config::kPlanned ? split.team_index * call.team + member : split.team,
            .first_panel = unit & Config::kBlocksPerHead - 1};
     if constexpr (Config::kPlanned) {
-      if (!is_split && job.chunks > share.most_chunks) {
+      if (!is_split && job.chunks > share.long_above) {
         unit_ = n * params.teams - 1;
         return false;
       }

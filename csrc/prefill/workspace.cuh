@@ -15,10 +15,10 @@ constexpr int kWholeJob = INT32_MAX;
 
 // A long unit: its first chunks, and then segments that start from a state of their own.
 struct alignas(16) Split {
-  int sequence, team;
+  int sequence, team_index;
   int begin;  // the sequence's first token, or negative for padding
   int first_chunks, segment_chunks, segments;
-  int first_slot;  // of the segments, which have a slot each
+  int first_slot;  // of the segments, which have a slot each in the pass that runs them
   int by_maps;     // the segments start from affine maps in the second pass, rather than from a warm-up in the first
 };
 
@@ -35,12 +35,12 @@ struct Place {
 // A slot's work in one pass. It runs from `end` back to `begin`, and is empty if that comes later.
 struct alignas(16) Share {
   Place begin, end;
-  int step;         // between units, or 0 for parts of one Split
-  int most_chunks;  // of a unit that is not among the splits
-  int splits;       // in the plan
+  int step;        // between units, or 0 for parts of one Split
+  int long_above;  // a unit with more chunks is among the splits
+  int splits;      // in the plan
   bool has_maps, has_warm_ups;
-  bool halves;  // the blocks take half heads in turn instead
-  Split last;   // that of `end`, which saves a trip to memory
+  bool half_heads;  // the blocks take half heads in turn instead
+  Split last;       // that of `end`, which saves a trip to memory
 };
 
 // Every `slots`-th unit, which needs no plan.

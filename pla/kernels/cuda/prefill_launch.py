@@ -15,18 +15,23 @@ from pla.kernels.devices import describe
 from pla.kernels.dtypes import float64_refusal, without_float64_gates
 
 CHUNK = 64
-RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head; the build checks it
-WORKSPACE_BYTES = 36 << 20  # a planned call's scratch, likewise
+# The build checks these three.
+RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head
+WORKSPACE_BYTES = 36 << 20  # a planned call's scratch
+MOST_PLANNED_SEQUENCES = 8192
+_SIZES = (
+    f"PLA_RECORD_BYTES={RECORD_BYTES}",
+    f"PLA_WORKSPACE_BYTES={WORKSPACE_BYTES}",
+    f"PLA_MOST_PLANNED_SEQUENCES={MOST_PLANNED_SEQUENCES}",
+)
 
 _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
 # Heads for each multiprocessor. Half a head takes less time for a chunk, but needs it prepared all the same, so this
-# pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer.
+# pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer, but
+# only in a call that is not split.
 _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
-# A plan takes a few microseconds, which a call with fewer tokens could not win back.
-_PLANNED_FROM = 1025
-_MOST_PLANNED_SEQUENCES = 8192
-_TEAMS = (2, 3, 1)
-_SIZES = (f"PLA_RECORD_BYTES={RECORD_BYTES}", f"PLA_WORKSPACE_BYTES={WORKSPACE_BYTES}")
+_PLANNED_FROM = 1025  # tokens. With fewer, a plan could not win back its own time
+_TEAMS = (2, 3, 1)  # a larger team saves no more time, and is likelier to have a slow head
 
 LAUNCHERS = {
     (rule, dtype): Launcher(
@@ -121,7 +126,7 @@ def launch(call: PrefillCall, operands: bytes) -> None:
     value_heads = call.v.shape[1]
     multiprocessors = describe(device).multiprocessors
     half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
-    planned = tokens >= _PLANNED_FROM and 0 < call.sequences <= _MOST_PLANNED_SEQUENCES
+    planned = tokens >= _PLANNED_FROM and 0 < call.sequences <= MOST_PLANNED_SEQUENCES
     records, workspace, team = None, None, 1
     if planned and not (call.batch_invariant and half_heads):
         half_heads = half_heads and call.rule != "kda"  # which needs records for them

@@ -29,6 +29,9 @@ from pla.kernels.triton.tiles import store_tile
 
 # Log decays are rounded to fp16 times this, which keeps slow ones above its least numbers and the floor within it.
 LOG_DECAY_SCALE = tl.constexpr(256.0)
+# The scores and the tiles that are decayed from the chunk's start are stored this much larger, so that a strong decay
+# does not take them out of fp16's range. The coefficients undo it.
+READOUT_LIFT = tl.constexpr(2.0**14)
 
 
 @triton.jit
@@ -115,8 +118,8 @@ def prepare_channels_kernel(
     strength = value * key_factor
     vector = coefficients + item * (COEFFICIENTS * CHUNK) + index
     tl.store(vector + VALUE * CHUNK, value)
-    tl.store(vector + PREDICTION * CHUNK, strength)
-    tl.store(vector + OUTPUT * CHUNK, scale * query_factor)
+    tl.store(vector + PREDICTION * CHUNK, strength / READOUT_LIFT)
+    tl.store(vector + OUTPUT * CHUNK, scale * query_factor / READOUT_LIFT)
 
     bias_index = head * KEY_DIM + channel[None, :] % KEY_DIM
     log_decay = load_log_decay(g, inside, a_log, head, dt_bias, bias_index, gate, GATE)
@@ -124,7 +127,7 @@ def prepare_channels_kernel(
     scaled_logs = (log_decay * LOG_DECAY_SCALE).to(tl.float16)
 
     tile = item * (CHUNK * KEY_BLOCK)
-    from_start = _decay_over(index[None, :] <= index[:, None], scaled_logs).to(tl.float16)
+    from_start = (_decay_over(index[None, :] <= index[:, None], scaled_logs) * READOUT_LIFT).to(tl.float16)
     store_tile(readout_queries + tile, query_rows * from_start)
     store_tile(readout_keys + tile, key_rows * from_start)
     # With one part, near-collinear keys under slow decay lose 2%: nothing corrects what is written off a key.
@@ -133,4 +136,4 @@ def prepare_channels_kernel(
     store_tile(update_low + tile, tl.trans(low))
 
     key_products, scores = _decayed_products(query_rows, key_rows, scaled_logs)
-    store_triangles(triangles, strength[:, None] * key_products, scores)
+    store_triangles(triangles, strength[:, None] * key_products, scores * READOUT_LIFT)

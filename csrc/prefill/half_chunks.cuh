@@ -47,7 +47,7 @@ __device__ __forceinline__ Quad choose(bool first, const Quad& a, const Quad& b)
   return {at(0), at(1), at(2), at(3)};
 }
 
-// As a square, so that it may be subnormal.
+// As a square, so that it may be subnormal. The build must not flush those to zero.
 __device__ __forceinline__ Quad tiny_exp2_of(const Quad& x) {
   const Quad root = exp2_of(x * repeated(0.5f));
   return root * root;
@@ -105,9 +105,9 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
   }
 
   const Quad(&tiles)[kChunkTiles] = sums.tiles;
-  const Quad middle = tiles[1] + tiles[2], lowered = repeated(-kLift), none = {};
-  const Quad from_start = tiny_exp2_of(tiles[0] + choose(second_half, middle, none) + lowered);
-  const Quad to_end = tiny_exp2_of(tiles[3] + choose(second_half, none, middle) + lowered);
+  const Quad middle = tiles[1] + tiles[2], none = {};
+  const Quad from_start = tiny_exp2_of(tiles[0] + choose(second_half, middle, none) + repeated(kReadoutLift - kLift));
+  const Quad to_end = tiny_exp2_of(tiles[3] + choose(second_half, none, middle) - repeated(kLift));
   const Quad to_boundary = exp2_of(tiles[1]), from_boundary = exp2_of(tiles[2]);
   if (warp == 0) {
     // From the sum, since a product of 64 approximate exponentials would bias a slow decay.
