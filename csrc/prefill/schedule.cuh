@@ -101,7 +101,7 @@ class Schedule {
            .source = {continues && call.initial.pool.data && !padding ? Endpoint::kPool : Endpoint::kNone, row},
            .target = {padding || final_row == kNoRow ? Endpoint::kNone : Endpoint::kPool, final_row},
            .sequence = n,
-           .head = Config::kPlanned ? split.team_index * call.team + member : split.team,
+           .head = Config::kPlanned ? split.team_index * call.team + member : split.team_index,
            .first_panel = unit & Config::kBlocksPerHead - 1};
     if constexpr (Config::kPlanned) {
       if (!is_split && job.chunks > share.long_above) {
