@@ -140,23 +140,27 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
     constexpr int kSharedBytes = std::max(sizeof(Shared<HalfHeads>), sizeof(JoinShared));
     chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads);
   };
+  const auto records = [&] {
+    if constexpr (HalfHeads::kLoadsRecords) {
+      if (call.half_heads && call.tokens && call.sequences)
+        chain.launch<record_kernel<Element>, sizeof(RecordShared)>(std::min(count_records(call), call.multiprocessors),
+                                                                   kRecordThreads);
+    }
+  };
 
   if (call.workspace) {
     const int blocks = params.slots * call.team;
     chain.launch<plan_kernel<kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
     whole_heads(blocks);
     if (call.batch_invariant) return chain.error;
+    records();
     half_heads(blocks);
     params.pass = 1;
     whole_heads(blocks);
     return chain.error;
   }
 
-  if constexpr (HalfHeads::kLoadsRecords) {
-    const int records = (call.tokens / kChunk + call.sequences) * call.value_heads;
-    if (call.half_heads && call.tokens && call.sequences)
-      chain.launch<record_kernel<Element>, sizeof(RecordShared)>(records, kRecordThreads);
-  }
+  records();
   // Blocks without a job still help to clear the rows that belong to no sequence.
   const int blocks =
       std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * (call.half_heads ? 2 : 1),

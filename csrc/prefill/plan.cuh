@@ -87,8 +87,8 @@ class Planner {
     if (!measure_sequences()) return deal_in_turn(false);
     span_ = divide_up(shared_.sums.cost * teams_, slots_);
     const int longest = job_cost(shared_.sums.most_chunks);
-    const int in_half_heads = call_.half_heads ? kJobCost + kHalfCost * shared_.sums.most_chunks : kNever;
-    if (in_half_heads <= span_ + kLeastGain) return deal_in_turn(true);
+    const int in_half_heads = call_.half_heads ? half_heads_cost<kRule>(shared_.sums.most_chunks, span_) : kNever;
+    if (in_half_heads <= min(span_ + kLeastGain, longest)) return deal_in_turn(true);
     // Units that are dealt out in turn need no hand-over, and share pages of memory.
     const int rounds = divide_up(call_.sequences * teams_, slots_);
     if (int64_t{rounds} * longest <= span_ + span_ / 32 + kJobCost) return deal_in_turn(false);
@@ -219,8 +219,7 @@ class Planner {
     if (by_maps) {
       const int share = 1 + static_cast<uint32_t>(slots_ - sums.units_by_maps) * unit.chunks / sums.chunks_by_maps;
       // Beyond this, a further map costs the join more than it saves the passes.
-      unit.most_segments =
-          min(share, static_cast<int>(__fsqrt_rn((kChunkCost + 2 * kSilentCost) / kJoinCost * unit.chunks)));
+      unit.most_segments = min(share, static_cast<int>(__fsqrt_rn(3 * kChunkCost / kJoinCost * unit.chunks)));
     }
     if (threadIdx.x < splits_) shared_.units[threadIdx.x] = unit;
     __syncthreads();

@@ -27,10 +27,10 @@ _SIZES = (
 
 _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
 # Heads for each multiprocessor. Half a head takes less time for a chunk, but needs it prepared all the same, so this
-# pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer, but
-# only in a call that is not split.
+# pays only where multiprocessors would be idle. For KDA those then do the preparing, which pays for longer.
 _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
 _PLANNED_FROM = 1025  # tokens. With fewer, a plan could not win back its own time
+_SPLITS_WIN_FROM = 16384  # tokens. From here, with very few heads, splitting beats half heads however slow the decay
 _TEAMS = (2, 3, 1)  # a larger team saves no more time, and is likelier to have a slow head
 
 LAUNCHERS = {
@@ -127,16 +127,16 @@ def launch(call: PrefillCall, operands: bytes) -> None:
     multiprocessors = describe(device).multiprocessors
     half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
     planned = tokens >= _PLANNED_FROM and 0 < call.sequences <= MOST_PLANNED_SEQUENCES
-    records, workspace, team = None, None, 1
-    if planned and not (call.batch_invariant and half_heads):
-        half_heads = half_heads and call.rule != "kda"  # which needs records for them
-        workspace = q.new_empty(WORKSPACE_BYTES, dtype=torch.uint8)
-        team = _team(value_heads // heads, multiprocessors)
-    elif call.rule == "kda" and half_heads:
-        records = q.new_empty((tokens // CHUNK + call.sequences) * value_heads * RECORD_BYTES, dtype=torch.uint8)
+    planned = planned and not (call.batch_invariant and half_heads)
+    if planned and call.rule == "kda" and tokens >= _SPLITS_WIN_FROM and 8 * value_heads <= multiprocessors:
+        half_heads = False  # which spares the records
+    workspace_bytes = WORKSPACE_BYTES if planned else 0
+    records = (tokens // CHUNK + call.sequences) * value_heads if half_heads and call.rule == "kda" else 0
+    scratch = q.new_empty(workspace_bytes + records * RECORD_BYTES, dtype=torch.uint8) if planned or records else None
+    address = 0 if scratch is None else scratch.data_ptr()
     plan = _pack_plan(
-        0 if records is None else records.data_ptr(),
-        0 if workspace is None else workspace.data_ptr(),
+        address + workspace_bytes if records else 0,
+        address if planned else 0,
         tokens,
         call.sequences,
         heads,
@@ -147,7 +147,7 @@ def launch(call: PrefillCall, operands: bytes) -> None:
         call.scale,
         multiprocessors,
         half_heads,
-        team,
+        _team(value_heads // heads, multiprocessors) if planned else 1,
     )
     LAUNCHERS[call.rule, q.dtype](operands + plan, device.index)
 
