@@ -22,7 +22,7 @@ from validation.registry import OPERATORS
 
 CPU = torch.device("cpu")
 BY_NAME = {operator.name: operator for operator in OPERATORS}
-STEPS = [name for name in BY_NAME if name.endswith(("_decode", "_layer_step"))]
+STEPS = ["gdn_decode", "kda_decode", "lightning_decode", "gdn_layer_step", "kda_layer_step"]
 
 
 def find(kernel, name):
@@ -75,7 +75,7 @@ def test_a_right_kernel_passes_the_procedures_that_need_a_gpu(graph, kernel):
         assert failures(kernel, name) == []
 
 
-@pytest.mark.parametrize("kernel", [*STEPS, "flush_ring", "causal_conv_prefill"])
+@pytest.mark.parametrize("kernel", [*STEPS, "flush_ring", "causal_conv_prefill", "mla_decode"])
 def test_the_calls_of_a_graph_case_fit_one_stage(monkeypatch, kernel):
     monkeypatch.setattr(gpu, "capture", lambda function: (function, function()))
     operator = BY_NAME[kernel]
