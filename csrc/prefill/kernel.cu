@@ -1,7 +1,7 @@
 // Prefill for Hopper: a persistent kernel over chunks of 64 tokens. K = V = 128.
 //
-// Maths, for GDN. Each key is a k' and each scaled query z q', where k' and q' are exact fp16 copies of norm in
-// [1/2, 1); a and z carry the powers of two, the normalisation and the scale. G is the running sum of the log decay
+// Maths, for GDN. Each key is a k' and each scaled query z q', where powers of two bring k' and q' to a norm in
+// [1/2, 1); a and z carry those powers, the normalisation and the scale. G is the running sum of the log decay
 // within the chunk, D[i, j] = 2^(G[i] - G[j]), and S is the state [V, K] entering the chunk.
 //
 //   A[i, j] = beta[i] a[i]^2 D[i, j] k'[i] . k'[j]   for j < i        [64, 64]

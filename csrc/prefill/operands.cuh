@@ -2,7 +2,9 @@
 #pragma once
 
 #include "common/pool.cuh"
+#include "common/scalars.cuh"
 #include "common/tiles.cuh"
+#include "ptx/memory.cuh"
 
 namespace pla::prefill {
 
