@@ -24,21 +24,20 @@ __device__ __forceinline__ void start_readout(TokenTiles& result, const Fragment
   ptx::wgmma_commit();
 }
 
-// Starts result (+)= left (the sum of the matrices)^T, in two halves so as to skip the zero quarter.
-template <bool kAccumulate, Triangles::Matrix kFirst, Triangles::Matrix... kOthers>
+// Starts result (+)= left matrix^T, in two halves so as to skip the zero quarter.
+template <bool kAccumulate, Triangles::Matrix kMatrix>
 __device__ __forceinline__ void start_triangular(TokenTiles& result, const Fragment (&left)[kChunkTiles],
                                                  const Triangles& triangles) {
   constexpr int kHalf = kChunk / 2;
-  const auto base = ptx::Descriptor::quartered(ptx::shared_address(&triangles), Triangles::kStripBytes);
+  const auto base = ptx::Descriptor::quartered(ptx::shared_address(&triangles), Triangles::kStripBytes) + kMatrix;
   ptx::wgmma_fence();
 #pragma unroll
   for (int column = 0; column < kChunkTiles; ++column) {
 #pragma unroll
     for (int row = column / 2 * 2; row < kChunkTiles; row += 2) {
       const auto tiles = base + Triangles::tile_offset(row, column);
-      if (column == 0) ptx::wgmma<kHalf, kAccumulate>(result + 8 * row, left[column], tiles + kFirst);
-      else ptx::wgmma<kHalf>(result + 8 * row, left[column], tiles + kFirst);
-      (ptx::wgmma<kHalf>(result + 8 * row, left[column], tiles + kOthers), ...);
+      if (column == 0) ptx::wgmma<kHalf, kAccumulate>(result + 8 * row, left[column], tiles);
+      else ptx::wgmma<kHalf>(result + 8 * row, left[column], tiles);
     }
   }
   ptx::wgmma_commit();
@@ -153,7 +152,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   constexpr bool kEarlyQueries = kOutputs && (Config::kScanGroups == 1 || !kDelta);
   const uint32_t stage = turn.stage();
   const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
-  const Triangles& triangles = shared.ring.triangles(turn);
+  Triangles& triangles = shared.ring.triangles(turn);
   const auto& coefficients = shared.ring.coefficients(turn);
   const int lane = lane_index();
   const uint32_t values_address = ptx::shared_address(&shared.values[turn.value_stage()][group]) +
@@ -210,11 +209,13 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
       while_inverting();
     }
     shared.inverted[stage].wait(turn.phase());
+    const bool has_low_part = !uniform(triangles.has_one_part());
     if constexpr (kOutputs) {
       ptx::wgmma_wait<0>();
       ptx::pin(outputs);
     }
-    start_triangular<false, Triangles::kInverseHigh, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
+    start_triangular<false, Triangles::kInverseHigh>(writes, rounded_residuals, triangles);
+    if (has_low_part) start_triangular<true, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
     if constexpr (!kDecaysFirst) ptx::run_here(decay_state);
   } else {
     decay_state();

@@ -4,7 +4,8 @@
 //
 //   T[i, j] = (sum over j < m <= i of T[i, m] N[m, j]) T[j, j]
 //
-// Every operand is a high and a low fp16 part. With one part, near-collinear keys and beta near 2 lose several percent.
+// Every operand is a high and a low fp16 part where a chunk is ill-conditioned. With one part, correlated keys and beta
+// near 2 lose several percent, and near-collinear keys about double the state's error. Other chunks need only one.
 #pragma once
 
 #include "prefill/pipeline.cuh"
@@ -12,10 +13,16 @@
 
 namespace pla::prefill {
 
+// One part is enough while no token overshoots, with beta |k|^2 above the first limit, and the squares of the diagonal
+// tiles' entries below the diagonal add up to at most the second. Orthogonal keys give 0, and one repeated key 60.
+constexpr float kMostStrength = 1.125f, kMostCoupling = 16.0f;
+
 // Eight lanes for each tile. A lane solves for a row of its upper strip, and for one of its lower strip.
 __device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
   constexpr int kHalf = kTile / 2;
   const uint32_t lane = ptx::opaque(threadIdx.x) % 32, tile = lane / kHalf, row = lane % kHalf;
+  const float strength =
+      -fminf(triangles.diagonal_row(tile, row)[row], triangles.diagonal_row(tile, kHalf + row)[kHalf + row]);
   float upper[kHalf], lower[kTile] = {};
 #pragma unroll
   for (int j = 0; j < kHalf; ++j) upper[j] = lower[kHalf + j] = j == row;
@@ -42,29 +49,43 @@ __device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
   store(0, 1, {});
   store(1, 0, split_tile(lower));
   store(1, 1, split_tile(lower + kHalf));
+
+  float squares = -2.0f;  // less the diagonal's
+#pragma unroll
+  for (int j = 0; j < kTile + kHalf; ++j) {
+    const float entry = j < kTile ? lower[j] : upper[j - kTile];
+    squares = fmaf(entry, entry, squares);
+  }
+  constexpr float kUnit = 1 << 10;
+  const float coupling = strength <= kMostStrength ? fminf(squares, 2 * kMostCoupling) : 2 * kMostCoupling;
+  triangles.has_one_part() = __reduce_add_sync(kAllLanes, __float2int_rn(coupling * kUnit)) <= int(kMostCoupling * kUnit);
 }
 
-template <bool kTranspose = false>
+template <bool kLow, bool kTranspose = false>
 __device__ __forceinline__ SplitFragment load_split(uint32_t address) {
   return {ptx::load_fragment<kTranspose>(address + Triangles::kInverseHigh),
-          ptx::load_fragment<kTranspose>(address + Triangles::kInverseLow)};
+          kLow ? ptx::load_fragment<kTranspose>(address + Triangles::kInverseLow) : Fragment{}};
 }
 
 // sum += left * (the stored tile at `right_address`)
+template <bool kLow>
 __device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragment& left, uint32_t right_address) {
-  const SplitFragment right = load_split<true>(right_address);
+  const SplitFragment right = load_split<kLow, true>(right_address);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int q = 2 * side;
     ptx::mma<half>(sum + 4 * side, left.high, right.high.quarter[q], right.high.quarter[q + 1]);
-    ptx::mma<half>(sum + 4 * side, left.high, right.low.quarter[q], right.low.quarter[q + 1]);
-    ptx::mma<half>(sum + 4 * side, left.low, right.high.quarter[q], right.high.quarter[q + 1]);
+    if constexpr (kLow) {
+      ptx::mma<half>(sum + 4 * side, left.high, right.low.quarter[q], right.low.quarter[q + 1]);
+      ptx::mma<half>(sum + 4 * side, left.low, right.high.quarter[q], right.high.quarter[q + 1]);
+    }
   }
 }
 
 // Called by two warps: `last` is 2 for the tile rows 1 and 2, or 3 for that alone.
 // A warp joins in at its row, so that all run one copy of the code.
-__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last) {
+template <bool kLow>
+__device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) {
   constexpr int kLastRow = kChunkTiles - 1;
   const uint32_t base = triangles.fragment_address(lane_index());
   // A tile's registers hold its sum, and then its part of T.
@@ -74,7 +95,7 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
   const auto store = [&](int row, int j, const Sum& tile) {
     const SplitFragment inverse = bit_cast<SplitFragment>(tile);
     ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
-    ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
+    if (kLow) ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseLow, inverse.low);
   };
 #pragma unroll 1
   for (int row = last == 2 ? 1 : 3;; ++row) {
@@ -83,13 +104,13 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
 #pragma unroll
     for (int m = kLastRow; m > 0; --m) {
       if (m > row) continue;
-      if (m == row) tiles[m] = bit_cast<Sum>(load_split(base + Triangles::tile_offset(m, m)));
+      if (m == row) tiles[m] = bit_cast<Sum>(load_split<kLow>(base + Triangles::tile_offset(m, m)));
 #pragma unroll
       for (int j = m - 1; j >= 0; --j) {
-        multiply_add(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
+        multiply_add<kLow>(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
       }
       Sum finished = {};
-      multiply_add(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
+      multiply_add<kLow>(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
       tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
     }
     if (row == last) break;
@@ -103,9 +124,14 @@ __device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last)
     if (j < last) store(last, j, tiles[j]);
   }
   if (last == 2) {
-    store(1, 0, bit_cast<Sum>(load_split(base + Triangles::tile_offset(0, 1))));
+    store(1, 0, bit_cast<Sum>(load_split<kLow>(base + Triangles::tile_offset(0, 1))));
     store(0, 1, {});
   }
+}
+
+__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last) {
+  if (uniform(triangles.has_one_part())) solve_tile_rows<false>(triangles, last);
+  else solve_tile_rows<true>(triangles, last);
 }
 
 // With several chunks in flight, the first warp is a chunk ahead of the other two.

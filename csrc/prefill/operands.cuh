@@ -65,11 +65,16 @@ struct alignas(128) Triangles {
     return ((column < 2 ? 4 * column : 2 + 2 * column) + row) * kTileBytes;
   }
 
-  // The two stored tiles above the diagonal are never written again.
+  // The two stored tiles above the diagonal stay zero.
   __device__ __forceinline__ void clear_upper_tiles(int thread) {
     if (thread >= kTileBytes / sizeof(uint4)) return;
     reinterpret_cast<uint4*>(bytes + tile_offset(0, 1))[thread] = {};
     reinterpret_cast<uint4*>(bytes + tile_offset(2, 3))[thread] = {};
+  }
+
+  // Whether the inverse is its high part alone. The flag is kept in a zero of the low part, which is then not read.
+  __device__ __forceinline__ uint32_t& has_one_part() {
+    return *reinterpret_cast<uint32_t*>(bytes + tile_offset(2, 3) + kInverseLow);
   }
 
   // This lane's row address for moving a Fragment, or with kTranspose the Fragment of the tile's transpose.

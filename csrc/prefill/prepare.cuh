@@ -88,7 +88,7 @@ __device__ __forceinline__ void publish_triangles(float* key_products, float* qu
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (tile_column(i, lane) < tile_row(i, lane)) scores[i] = 0.0f;
-        // Only the part below the diagonal is read.
+        // Nothing above the diagonal is read.
         const int offset = i / 4 * Triangles::kStripBytes / sizeof(float) + i % 2 * kTile + i / 2 % 2 * 8;
         if (kCouplings && i / 2 != 1) diagonal[offset] = couplings[i];
       }
