@@ -5,29 +5,28 @@
 
 namespace pla::prefill {
 
-// In eighths of a chunk's time.
-constexpr int kChunkCost = 8;
-constexpr int kSilentCost = 6;                             // a chunk that only advances the state
-constexpr int kJobCost = 12;                               // a state in and out
-constexpr int kEmptyCost = 3;                              // a sequence with no tokens
-constexpr int kWarmUpCost = 12;                            // once: finding the warm-ups and checking them
-constexpr int kMapsCost = 32;                              // once: the join and the second pass
-constexpr int kJoinCost = 5;                               // for each map
+// In sixteenths of a chunk's time, which for KDA is more than twice as long.
+constexpr bool kSlowChunks = PLA_RULE == kKda;
+constexpr int kChunkCost = 16;
+constexpr int kSilentCost = kSlowChunks ? 13 : 11;  // a chunk that only advances the state
+constexpr int kJobCost = kSlowChunks ? 12 : 20;     // a state in and out
+constexpr int kEmptyCost = 6;                       // a sequence with no tokens
+constexpr int kWarmUpCost = kSlowChunks ? 16 : 36;  // once: planning the warm-ups, finding and checking them
+constexpr int kMapsCost = kSlowChunks ? 36 : 72;    // once: planning, the join and the second pass
+constexpr int kJoinCost = kSlowChunks ? 5 : 10;     // for each map
 constexpr int kLeastGain = kWarmUpCost + 5 * kSilentCost;  // below this, no split is tried
 constexpr int kLeastSplit = 6;                             // chunks
 constexpr int kNever = INT32_MAX / 4;
 
 __device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
-__device__ __forceinline__ int warm_up_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
-// A map's chunks are silent too, but take as long as any.
-__device__ __forceinline__ int map_cost(int chunks) { return job_cost(chunks); }
-__device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / map_cost(chunks); }
+__device__ __forceinline__ int silent_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
+__device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / silent_cost(chunks); }
 
-// With half a head for each block. KDA first makes records, which takes a little more than an even `share` of the scan.
+// With half a head for each block. KDA first makes records, which takes two thirds of an even `share` of the work.
 template <Rule kRule>
 __device__ __forceinline__ int half_heads_cost(int most_chunks, int share) {
-  if (kRule == kKda) return kJobCost + share + share / 8 + 2 * most_chunks;
-  return kJobCost + (kRule == kGdn ? 6 : 4) * most_chunks;
+  if (kRule == kKda) return kJobCost + share - share / 3 + 7 * most_chunks / 2;
+  return kJobCost + (kRule == kGdn ? 11 : 8) * most_chunks;
 }
 
 struct LongUnit {
@@ -58,7 +57,7 @@ __device__ __forceinline__ Cut cut_to_fit(const LongUnit& unit, int span) {
     cut.slots = 1 + divide_up(2 * (cut.segments - 1), max(in_slot, 1));
     cut.tail = kMapsCost + kJoinCost * cut.segments + job_cost(cut.segment_chunks);
   } else {
-    cut.segment_chunks = (span - warm_up_cost(unit.warm_up)) / kChunkCost;
+    cut.segment_chunks = (span - silent_cost(unit.warm_up)) / kChunkCost;
     if (cut.segment_chunks <= 0) return cut;
     cut.slots = cut.segments = divide_up(rest, cut.segment_chunks);
     cut.first_chunks = unit.chunks - cut.segments * cut.segment_chunks;

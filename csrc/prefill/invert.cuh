@@ -129,9 +129,17 @@ __device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) 
   }
 }
 
-__device__ __forceinline__ void invert_tile_rows(Triangles& triangles, int last) {
-  if (uniform(triangles.has_one_part())) solve_tile_rows<false>(triangles, last);
-  else solve_tile_rows<true>(triangles, last);
+// Called by the warps 1, 2 and 3.
+__device__ __forceinline__ void invert(Triangles& triangles, ptx::Barrier& diagonal_inverted, uint32_t phase, int warp) {
+  if (warp == 1) {
+    invert_diagonal_tiles(triangles);
+    diagonal_inverted.arrive_as_warp();
+  } else {
+    diagonal_inverted.wait(phase);
+    if (uniform(triangles.has_one_part())) solve_tile_rows<false>(triangles, warp);
+    else solve_tile_rows<true>(triangles, warp);
+  }
+  ptx::fence_async_proxy();
 }
 
 // With several chunks in flight, the first warp is a chunk ahead of the other two.
@@ -142,16 +150,7 @@ __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
     shared.coupled[stage].wait(turn.phase());
     if (shared.chunk[stage].flags & Chunk::kEnd) return;
-
-    Triangles& triangles = shared.ring.triangles(turn);
-    if (warp == 1) {
-      invert_diagonal_tiles(triangles);
-      shared.diagonal_inverted[stage].arrive_as_warp();
-    } else {
-      shared.diagonal_inverted[stage].wait(turn.phase());
-      invert_tile_rows(triangles, warp);
-    }
-    ptx::fence_async_proxy();
+    invert(shared.ring.triangles(turn), shared.diagonal_inverted[stage], turn.phase(), warp);
     shared.inverted[stage].arrive_as_warp();
   }
 }

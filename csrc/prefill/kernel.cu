@@ -49,15 +49,24 @@
 
 namespace pla::prefill {
 
+// Before the block waits for anything.
 template <typename Config>
-__device__ __forceinline__ void run_roles(const Params& params, const Orders& orders, void* shared_bytes) {
-  auto& shared = *static_cast<Shared<Config>*>(shared_bytes);
+__device__ __forceinline__ void set_up(const Params& params, Shared<Config>& shared) {
+  if (threadIdx.x == 32 && params.call.tokens) {
+    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
+      ptx::prefetch_map(*map);
+    if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
+  }
   if constexpr (Config::kRule != kKda) {
     for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
   }
   if (threadIdx.x < Config::kStages) shared.init_barriers(threadIdx.x);
-  if (threadIdx.x == 32) shared.orders = orders;
   ptx::fence_async_proxy();
+}
+
+template <typename Config>
+__device__ __forceinline__ void run_roles(const Params& params, const Orders& orders, Shared<Config>& shared) {
+  if (threadIdx.x == 32) shared.orders = orders;
   __syncthreads();
 
   const int group = warp_index() / kGroupWarps, warp = warp_index() % kGroupWarps;
@@ -81,25 +90,22 @@ __device__ __forceinline__ void run_roles(const Params& params, const Orders& or
 template <typename Config>
 __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(shared_bytes);
   const PrefillArguments& call = params.call;
-  if (threadIdx.x == 32 && call.tokens) {
-    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.v_map, &params.out_map})
-      ptx::prefetch_map(*map);
-    if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
-  }
-
-  Orders orders = orders_in_turn<Config>(call);
-  if (!call.workspace) {
-    ptx::wait_for_earlier_kernels();
-  } else if constexpr (Config::kPlanned) {
-    if (!take_orders<Config>(orders, params, shared_bytes)) return;
-  } else {
+  if (!Config::kPlanned && call.workspace) {
     ptx::release_dependents();
     const Share share = read_plan(params.workspace().shares[0][0]);
     if (!share.half_heads) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
+  }
+
+  set_up(params, shared);
+  Orders orders = orders_in_turn<Config>(call);
+  if (Config::kPlanned && call.workspace) {
+    if (!take_orders<Config>(orders, params, &shared.values)) return;
+  } else {
     ptx::wait_for_earlier_kernels();
   }
-  run_roles<Config>(params, orders, shared_bytes);
+  run_roles<Config>(params, orders, shared);
 }
 
 // The kernels of one call. Each may start early, and waits for the one before by itself.
@@ -144,7 +150,7 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
     if constexpr (HalfHeads::kLoadsRecords) {
       if (call.half_heads && call.tokens && call.sequences)
         chain.launch<record_kernel<Element>, sizeof(RecordShared)>(std::min(count_records(call), call.multiprocessors),
-                                                                   kRecordThreads);
+                                                                   kRecordKernelThreads);
     }
   };
 

@@ -59,7 +59,7 @@ struct Supplier<Config> {
       const Turn<Config> previous = {turn.count - 1};
       shared.coupled[previous.stage()].wait(previous.phase());  // the gates' space is free
     }
-    if (chunk.length) gates.deliver(shared.ring.space, loaded);
+    if (chunk.length) gates.deliver(shared.ring.space.tiles.g, shared.ring.space.terms, loaded);
     loaded.arrive_as_warp();
   }
 };

@@ -49,10 +49,10 @@ __device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, 
 // All that a warp can do alone, which it may do while the previous chunk is still scanned.
 template <typename Element>
 __device__ __forceinline__ StripGates begin_record(KeysAndQueries& tiles, RecordCoefficients& coefficients,
-                                                   const Params& params, RecordSpace& space, int warp) {
+                                                   GateTiles& g, const Params& params, RecordSpace& space, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   StripGates gates(params.call.g.dtype, [&]<typename Four>(int t, Four) {
-    return four_channels<Four, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, lane);
+    return four_channels<Four, sizeof(Panel)>(g[0].bytes + warp * sizeof(Strip), t, lane);
   });
   // The two warps of a scheduler go in opposite orders, since one step is bound by tensor cores and one by
   // exponentials.

@@ -1,7 +1,11 @@
 // KDA's first kernel when the scan would leave most of the GPU idle: the blocks make all Records in scratch memory.
 //
-// Warp 0 finds a chunk and requests its inputs, and all eight make its record. Three of them then invert, while warp 0
-// goes on to the next.
+//   role      warps   waits for                            makes                           signals
+//   load      0       begun (1 record back)                Q, K, g and the gates' terms    loaded
+//   make      4 to 11 loaded; stored (1 record back)       the record up to the inverse    begun; coupled
+//   invert    1 to 3  coupled                              T, and stores the record        stored
+//
+// So a record is inverted and stored while the next is begun, and the one after that arrives while it is finished.
 #pragma once
 
 #include "prefill/invert.cuh"
@@ -11,12 +15,15 @@
 
 namespace pla::prefill {
 
+constexpr int kRecordKernelThreads = kGroupThreads + kRecordThreads;
+
 struct RecordShared {
-  KeysAndQueries readout;
+  KeysAndQueries readouts[2];
+  GateTiles g;
   RecordSpace space;
-  RecordCoefficients coefficients;
-  ptx::Barrier loaded;
-  int item;  // the record that `loaded` brings, or negative after the last
+  RecordCoefficients coefficients[2];
+  int items[2];  // the records' places in scratch memory, or negative after the last
+  ptx::Barrier loaded, begun, coupled, diagonal_inverted, stored;
 };
 
 // The tokens of a record.
@@ -44,77 +51,94 @@ __device__ __forceinline__ Span find_span(const PrefillArguments& call, int reco
   return {token, decode_row(row, call.initial) == kNoRow ? 0 : min(end - token, kChunk)};
 }
 
-// By warp 0: steps to the block's next record that has a chunk.
-__device__ __forceinline__ void request_next(const Params& params, RecordShared& shared, int item) {
-  const uint32_t value_heads = params.call.value_heads;
-  Span span = {.length = -1};
-  while (span.length < 0 && (item -= gridDim.x) >= 0) span = find_span(params.call, item / value_heads);
-  shared.item = item;
-  ptx::tma_wait_store_reads();
-  __syncwarp();
-  if (item >= 0) {
-    const uint32_t head = item % value_heads;
-    const Box box = box_at(span.token, span.length, head, 0);
-    if (ptx::elect_one()) request_tiles(shared.readout, params, box, head / params.group, true, shared.loaded);
-    GateRequest(params, box).deliver(shared.space, shared.loaded);
-  }
-  shared.loaded.arrive_as_warp();
-}
-
 __host__ __device__ __forceinline__ int count_records(const PrefillArguments& call) {
   return (call.tokens / kChunk + call.sequences) * call.value_heads;
 }
 
 // From the last chunk to the first, so that what the scan reads first is still in L2.
-template <typename Element>
-__device__ __forceinline__ void make_records(const Params& params, RecordShared& shared) {
-  constexpr int kInverseBarrier = kFirstPrepareBarrier + 1;
-  const int warp = warp_index();
-  if (warp >= kStrips) return;
-  if (threadIdx.x == 0) shared.loaded.init(1);
-  ptx::fence_async_proxy();
-  meet_other_strips();
-
+__device__ __forceinline__ void load_for_records(const Params& params, RecordShared& shared) {
+  const uint32_t value_heads = params.call.value_heads;
   int item = count_records(params.call) - 1 - blockIdx.x + gridDim.x;
-  for (uint32_t phase = 0;; phase ^= 1) {
-    if (warp == 0) request_next(params, shared, item);
-    shared.loaded.wait(phase);
-    item = uniform(shared.item);
+  for (uint32_t count = 0; item >= 0; ++count) {
+    Span span = {.length = -1};
+    while (span.length < 0 && (item -= gridDim.x) >= 0) span = find_span(params.call, item / value_heads);
+    const uint32_t head = max(item, 0) % value_heads;
+    const Box box = box_at(span.token, max(span.length, 0), head, 0);
+    const GateRequest gates(params, box);
+    if (count) shared.begun.wait((count - 1) % 2);
+    shared.items[count % 2] = item;
+    if (item >= 0) {
+      if (ptx::elect_one())
+        request_tiles(shared.readouts[count % 2], params, box, head / params.group, true, shared.loaded);
+      gates.deliver(shared.g, shared.space.terms, shared.loaded);
+    }
+    shared.loaded.arrive_as_warp();
+  }
+}
+
+template <typename Element>
+__device__ __forceinline__ void make_records(const Params& params, RecordShared& shared, int warp) {
+  for (uint32_t count = 0;; ++count) {
+    const uint32_t stage = count % 2;
+    shared.loaded.wait(stage);
+    const int item = uniform(shared.items[stage]);
+    if (item < 0) {
+      if (count) shared.stored.wait(stage ^ 1);
+      return shared.coupled.arrive_as_warp();
+    }
+
+    Record& record = static_cast<Record*>(params.call.records)[item];
+    const RecordParts parts = {shared.readouts[stage], record.update, shared.coefficients[stage]};
+    const StripGates gates =
+        begin_record<Element>(parts.readout, parts.coefficients, shared.g, params, shared.space, warp);
+    if (count) shared.stored.wait(stage ^ 1);
+    shared.begun.arrive_as_warp();
+    finish_record<Element, true>(parts, shared.space, gates, warp, [&] {
+      ptx::fence_async_proxy();
+      shared.coupled.arrive_as_warp();
+    });
+  }
+}
+
+__device__ __forceinline__ void invert_and_store_records(const Params& params, RecordShared& shared, int warp) {
+  constexpr int kInverseBarrier = kFirstPrepareBarrier + 1;
+  Triangles& triangles = shared.space.tiles.triangles;
+  for (uint32_t stage = 0;; stage ^= 1) {
+    shared.coupled.wait(stage);
+    const int item = uniform(shared.items[stage]);
     if (item < 0) return;
 
     Record& record = static_cast<Record*>(params.call.records)[item];
-    const StripGates gates = begin_record<Element>(shared.readout, shared.coefficients, params, shared.space, warp);
-    finish_record<Element, true>({shared.readout, record.update, shared.coefficients}, shared.space, gates, warp,
-                                 [] {});
-    meet_other_strips();
-
-    Triangles& triangles = shared.space.tiles.triangles;
-    if (warp > kInvertWarps) continue;
-    if (warp > 0) {
-      if (warp == 1) invert_diagonal_tiles(triangles);
-      ptx::sync_threads(kInverseBarrier, 32 * kInvertWarps);
-      if (warp > 1) invert_tile_rows(triangles, warp);
-      ptx::fence_async_proxy();
-      ptx::sync_threads(kInverseBarrier, 32 * kInvertWarps);
-    }
-    if (warp <= 1 && ptx::elect_one()) {
-      if (warp == 0) {
-        ptx::tma_store(&record.readout, &shared.readout, sizeof(record.readout));
-        ptx::tma_store(&record.coefficients, &shared.coefficients, sizeof(record.coefficients));
-      } else {
-        ptx::tma_store(&record.triangles, &triangles, sizeof(record.triangles));
-      }
-      ptx::tma_commit_stores();
-      if (warp == 1) ptx::tma_wait_store_reads();
+    const bool stores = warp == kInvertWarps && ptx::elect_one();
+    if (stores) {
+      ptx::tma_store(&record.readout, &shared.readouts[stage], sizeof(record.readout));
+      ptx::tma_store(&record.coefficients, &shared.coefficients[stage], sizeof(record.coefficients));
     }
     __syncwarp();
+    invert(triangles, shared.diagonal_inverted, stage, warp);
+    ptx::sync_threads(kInverseBarrier, 32 * kInvertWarps);
+    if (stores) {
+      ptx::tma_store(&record.triangles, &triangles, sizeof(record.triangles));
+      ptx::tma_commit_stores();
+      ptx::tma_wait_store_reads();
+    }
+    if (warp == kInvertWarps) shared.stored.arrive_as_warp();
   }
 }
 
 // In a planned call, this takes the first pass's place only if the plan asks for half heads.
 template <typename Element>
-__global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kRecordKernelThreads, 1) void record_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<RecordShared*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    for (const CUtensorMap* map : {&params.k_map, &params.q_map, &params.g_map}) ptx::prefetch_map(*map);
+    for (ptx::Barrier* barrier : {&shared.loaded, &shared.diagonal_inverted, &shared.stored}) barrier->init(1);
+    for (ptx::Barrier* barrier : {&shared.begun, &shared.coupled}) barrier->init(kStrips);
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+
   if (params.call.workspace) {
     ptx::release_dependents();
     const bool wanted = read_plan(params.workspace().shares[0][0]).half_heads;
@@ -124,7 +148,10 @@ __global__ __launch_bounds__(kRecordThreads, 1) void record_kernel(const __grid_
     ptx::wait_for_earlier_kernels();
     ptx::release_dependents();
   }
-  make_records<Element>(params, *reinterpret_cast<RecordShared*>(shared_bytes));
+  const int warp = warp_index();
+  if (warp == 0) load_for_records(params, shared);
+  else if (warp < kGroupWarps) invert_and_store_records(params, shared, warp);
+  else make_records<Element>(params, shared, warp - kGroupWarps);
 }
 
 }  // namespace pla::prefill

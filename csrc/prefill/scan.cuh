@@ -137,7 +137,8 @@ class JobScan {
     if constexpr (Config::kMakesRecords) {
       auto& ring = shared_.ring;
       shared_.loaded[turn.stage()].wait(turn.phase());
-      gates_ = begin_record<Element>(ring.readout(turn), ring.coefficients(turn), params_, ring.space, strip());
+      gates_ = begin_record<Element>(ring.readout(turn), ring.coefficients(turn), ring.space.tiles.g, params_,
+                                     ring.space, strip());
     }
   }
 };

@@ -75,16 +75,15 @@ class GateRequest {
   }
 
   // The warp then arrives on `loaded`.
-  __device__ __forceinline__ void deliver(RecordSpace& space, ptx::Barrier& loaded) const {
+  __device__ __forceinline__ void deliver(GateTiles& g, GateTerms& terms, ptx::Barrier& loaded) const {
     const PrefillArguments& call = params_.call;
     const int lane = lane_index();
-    GateTerms& terms = space.terms;
     if (ptx::elect_one()) {
       const int panels = gate_panels(params_);
       loaded.expect_bytes(panels * sizeof(Panel));
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel)
-        ptx::tma_load(&space.tiles.g[panel], params_.g_map, box_.panel(panel), loaded);
+        ptx::tma_load(&g[panel], params_.g_map, box_.panel(panel), loaded);
       terms.tokens = box_.length();
     }
     terms.rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));
