@@ -57,7 +57,7 @@ __device__ __forceinline__ Fragment round_tile(const float* tile) {
   return f;
 }
 
-// Two floats, or a tile, as the sum of two fp16 parts, which keeps 22 bits.
+// Two floats, or a tile, as the sum of two parts, which keeps 22 bits in fp16 and 16 in bf16.
 struct SplitPair {
   uint32_t high, low;
 };
@@ -66,20 +66,37 @@ struct SplitFragment {
   Fragment high, low;
 };
 
+template <typename Element = half>
 __device__ __forceinline__ SplitPair split_pair(float2 x) {
-  const uint32_t high = pack<half>(x.x, x.y);
-  return {high, pack<half>(x.x - unpack<half>(high).x, x.y - unpack<half>(high).y)};
+  const uint32_t high = pack<Element>(x.x, x.y);
+  return {high, pack<Element>(x.x - unpack<Element>(high).x, x.y - unpack<Element>(high).y)};
 }
 
+template <typename Element = half>
 __device__ __forceinline__ SplitFragment split_tile(const float* tile) {
   SplitFragment f;
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
-    const SplitPair pair = split_pair({tile[2 * q], tile[2 * q + 1]});
+    const SplitPair pair = split_pair<Element>({tile[2 * q], tile[2 * q + 1]});
     f.high.quarter[q] = pair.high;
     f.low.quarter[q] = pair.low;
   }
   return f;
+}
+
+// sum += left right, where `right` has the quarters of a tile that was loaded transposed. Unless kLow, the low parts
+// are left out.
+template <typename Element, bool kLow = true>
+__device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragment& left, const SplitFragment& right) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int q = 2 * side;
+    ptx::mma<Element>(sum + 4 * side, left.high, right.high.quarter[q], right.high.quarter[q + 1]);
+    if constexpr (kLow) {
+      ptx::mma<Element>(sum + 4 * side, left.high, right.low.quarter[q], right.low.quarter[q + 1]);
+      ptx::mma<Element>(sum + 4 * side, left.low, right.high.quarter[q], right.high.quarter[q + 1]);
+    }
+  }
 }
 
 // 2^exponent, for exponents of normal fp32 numbers.
@@ -87,6 +104,17 @@ __device__ __forceinline__ float power_of_two(int exponent) { return __int_as_fl
 
 // floor(log2(x)) of a non-negative x; -127 for zero.
 __device__ __forceinline__ int exponent_of(float x) { return (__float_as_int(x) >> 23 & 0xff) - 127; }
+
+// The sum of the lanes' values, up to and including this lane's.
+template <typename Number>
+__device__ __forceinline__ Number running_sum(Number sum) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Number earlier = __shfl_up_sync(kAllLanes, sum, distance);
+    if (lane_index() >= distance) sum += earlier;
+  }
+  return sum;
+}
 
 // The largest of the lanes' non-negative values, whose bits order as they do.
 __device__ __forceinline__ float warp_max(float x) {

@@ -154,9 +154,11 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
   Triangles& triangles = shared.ring.triangles(turn);
   const auto& coefficients = shared.ring.coefficients(turn);
-  const int lane = lane_index();
-  const uint32_t values_address = ptx::shared_address(&shared.values[turn.value_stage()][group]) +
-                                  Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
+  const auto values_address = [&] {
+    const uint32_t lane = ptx::opaque(lane_index());
+    return ptx::shared_address(&shared.values[turn.value_stage()][group]) +
+           Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
+  };
 
   Fragment rounded_state[kHeadTiles];
   TokenTiles residuals, outputs;
@@ -174,11 +176,12 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   }
   largest_state = ptx::opaque(largest_state);
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
+  const uint32_t first_values = values_address();
   Fragment values[kChunkTiles];
 #pragma unroll
   for (int tile = 0; tile < kChunkTiles; ++tile) {
     values[tile] = {};
-    if (has_values) values[tile] = ptx::load_fragment<true>(values_address + tile * kTile * kRowBytes);
+    if (has_values) values[tile] = ptx::load_fragment<true>(first_values + tile * kTile * kRowBytes);
   }
   if constexpr (kDelta) {
     ptx::wgmma_wait<kEarlyQueries>();
@@ -208,6 +211,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
       ptx::wgmma_wait<0>();
       while_inverting();
     }
+    if constexpr (Config::kMakesRecords) turn.count = ptx::opaque(turn.count);  // the phase would be spilled
     shared.inverted[stage].wait(turn.phase());
     const bool has_low_part = !uniform(triangles.has_one_part());
     if constexpr (kOutputs) {
@@ -250,12 +254,13 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   if constexpr (kOutputs) {
     LaneColumns factors(coefficients.output);
     scale_all(factors.values, power_of_two(-state.exponent));
+    const uint32_t first_outputs = values_address();
     ptx::wgmma_wait<1>();
     ptx::pin(outputs);
     factors.scale(outputs);
 #pragma unroll
     for (int tile = 0; tile < kChunkTiles; ++tile)
-      ptx::store_fragment<true>(values_address + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
+      ptx::store_fragment<true>(first_outputs + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
   }
   ptx::wgmma_wait<0>();
   ptx::pin(state.values);

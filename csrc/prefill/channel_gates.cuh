@@ -53,6 +53,17 @@ struct ChannelGates {
     return sum;
   }
 
+  // The standard deviation about each channel's mean.
+  __device__ __forceinline__ float spread(const Quad& mean) const {
+    float squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kTokens * kLaneChannels; ++i) {
+      const float deviation = tokens[i / 4].at[i % 4] - mean.at[i % 4];
+      squares = fmaf(deviation, deviation, squares);
+    }
+    return squares * ptx::rsqrt(fmaf(squares, (kTokens - 1) * kLaneChannels, 1e-30f));
+  }
+
   __device__ __forceinline__ Quad log_decay() const { return sum() * repeated(unit); }
 
  private:

@@ -22,10 +22,11 @@ __device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost +
 __device__ __forceinline__ int silent_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
 __device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / silent_cost(chunks); }
 
-// With half a head for each block. KDA first makes records, which takes two thirds of an even `share` of the work.
+// With half a head for each block, in `rounds`. KDA first makes records, in a kernel that takes three chunks' time to
+// start and then two thirds of an even `share` of the work.
 template <Rule kRule>
-__device__ __forceinline__ int half_heads_cost(int most_chunks, int share) {
-  if (kRule == kKda) return kJobCost + share - share / 3 + 7 * most_chunks / 2;
+__device__ __forceinline__ int half_heads_cost(int most_chunks, int rounds, int share) {
+  if (kRule == kKda) return 3 * kChunkCost + share - share / 3 + rounds * (7 * most_chunks / 2);
   return kJobCost + (kRule == kGdn ? 11 : 8) * most_chunks;
 }
 

@@ -25,8 +25,9 @@ class HeadGates {
     for (int c = 0; c < kChannels; ++c) dt_bias_[c] = fetch_scalar(gate.dt_bias, head, channel() + c);
   }
 
-  // The bits that each channel decays by at kTokens tokens, `spacing` apart. With kRough, KDA's are kTokens times
-  // those at their mean raw gate, which takes an eighth of the work.
+  // The bits that each channel decays by at kTokens tokens, `spacing` apart. With kRough, KDA's are kTokens times those
+  // at one raw gate, which takes a fraction of the work. That lies above their mean, as both activations are convex
+  // where the decay is slow.
   template <int kTokens, bool kRough = false>
   __device__ __forceinline__ void measure(float (&bits)[kChannels], int first, uint32_t spacing) const {
     const PrefillArguments& call = params_.call;
@@ -43,8 +44,10 @@ class HeadGates {
       };
       Quad sum;
       if constexpr (kRough) {
-        ChannelGates<1> mean(gates.sum() * repeated(1.0f / kTokens));
-        sum = activated(mean);
+        const Quad mean = gates.sum() * repeated(1.0f / kTokens);
+        const float lean = params_.activation.kind == kActivated ? 0.0f : 0.75f * gates.spread(mean);
+        ChannelGates<1> typical(mean + repeated(lean));
+        sum = activated(typical);
       } else {
         sum = activated(gates);
       }

@@ -67,21 +67,6 @@ __device__ __forceinline__ SplitFragment load_split(uint32_t address) {
           kLow ? ptx::load_fragment<kTranspose>(address + Triangles::kInverseLow) : Fragment{}};
 }
 
-// sum += left * (the stored tile at `right_address`)
-template <bool kLow>
-__device__ __forceinline__ void multiply_add(float (&sum)[8], const SplitFragment& left, uint32_t right_address) {
-  const SplitFragment right = load_split<kLow, true>(right_address);
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int q = 2 * side;
-    ptx::mma<half>(sum + 4 * side, left.high, right.high.quarter[q], right.high.quarter[q + 1]);
-    if constexpr (kLow) {
-      ptx::mma<half>(sum + 4 * side, left.high, right.low.quarter[q], right.low.quarter[q + 1]);
-      ptx::mma<half>(sum + 4 * side, left.low, right.high.quarter[q], right.high.quarter[q + 1]);
-    }
-  }
-}
-
 // Called by two warps: `last` is 2 for the tile rows 1 and 2, or 3 for that alone.
 // A warp joins in at its row, so that all run one copy of the code.
 template <bool kLow>
@@ -92,6 +77,9 @@ __device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) 
   struct Sum {
     float values[8];
   } tiles[kChunkTiles] = {};
+  const auto add_product = [&](Sum& sum, const SplitFragment& left, int row, int column) {
+    multiply_add<half, kLow>(sum.values, left, load_split<kLow, true>(base + Triangles::tile_offset(row, column)));
+  };
   const auto store = [&](int row, int j, const Sum& tile) {
     const SplitFragment inverse = bit_cast<SplitFragment>(tile);
     ptx::store_fragment(base + Triangles::tile_offset(row, j) + Triangles::kInverseHigh, inverse.high);
@@ -106,11 +94,9 @@ __device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) 
       if (m > row) continue;
       if (m == row) tiles[m] = bit_cast<Sum>(load_split<kLow>(base + Triangles::tile_offset(m, m)));
 #pragma unroll
-      for (int j = m - 1; j >= 0; --j) {
-        multiply_add<kLow>(tiles[j].values, bit_cast<SplitFragment>(tiles[m]), base + Triangles::tile_offset(m, j));
-      }
+      for (int j = m - 1; j >= 0; --j) add_product(tiles[j], bit_cast<SplitFragment>(tiles[m]), m, j);
       Sum finished = {};
-      multiply_add<kLow>(finished.values, split_tile(tiles[m - 1].values), base + Triangles::tile_offset(m - 1, m - 1));
+      add_product(finished, split_tile(tiles[m - 1].values), m - 1, m - 1);
       tiles[m - 1] = bit_cast<Sum>(split_tile(finished.values));
     }
     if (row == last) break;

@@ -1,7 +1,7 @@
 // Between the two passes of a planned call: takes each head's state through its segments' maps.
 //
 // A block takes a slice of 16 rows through S <- S M + N, and a warp 16 columns of those, with each factor as a high and
-// a low tf32 part. Thread 0 requests the matrices M ahead, into a ring, and the block meets once for each.
+// a low bf16 part. Thread 0 requests the matrices M ahead, into a ring, and the block meets once for each.
 #pragma once
 
 #include "prefill/jobs.cuh"
@@ -12,8 +12,10 @@ namespace pla::prefill {
 constexpr int kJoinThreads = 32 * kStateWarps;
 constexpr int kJoinStages = 3;
 
-// The padding spreads the rows over the banks.
-using Slice = float[kTile][kHeadDim + 4];
+// Each warp's tile, as it lies in its lanes' registers.
+struct Slice {
+  uint4 high[kStateWarps][32], low[kStateWarps][32];
+};
 
 struct JoinShared {
   SavedState matrices[kJoinStages];
@@ -23,68 +25,77 @@ struct JoinShared {
   ptx::Barrier loaded[kJoinStages];
 };
 
-// A lane's four columns of its two rows of a slice.
-struct SlicePart {
-  float4 rows[2];
+// A warp's tile of a slice.
+struct SliceTile {
+  alignas(8) float values[8];
 
-  __device__ __forceinline__ static int column() { return warp_index() * kTile + lane_index() % 4 * 4; }
-
-  __device__ __forceinline__ void load(const auto* slice) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) rows[i] = reinterpret_cast<const float4&>(slice[tile_row(2 * i)][column()]);
+  __device__ __forceinline__ static float2& pair(SavedState& state, int first_row, int i) {
+    return reinterpret_cast<float2&>(state[first_row + tile_row(i)][threadIdx.x / 32 * kTile + tile_column(i)]);
   }
 
-  __device__ __forceinline__ void store(auto* slice) const {
+  __device__ __forceinline__ void load(SavedState& state, int first_row) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) reinterpret_cast<float4&>(slice[tile_row(2 * i)][column()]) = rows[i];
+    for (int i = 0; i < 8; i += 2) reinterpret_cast<float2&>(values[i]) = pair(state, first_row, i);
+  }
+
+  __device__ __forceinline__ void store(SavedState& state, int first_row) const {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) pair(state, first_row, i) = {values[i], values[i + 1]};
+  }
+
+  __device__ __forceinline__ void share(Slice& slice) const {
+    const SplitFragment split = split_tile<nv_bfloat16>(values);
+    slice.high[threadIdx.x / 32][lane_index()] = bit_cast<uint4>(split.high);
+    slice.low[threadIdx.x / 32][lane_index()] = bit_cast<uint4>(split.low);
   }
 };
 
-// The warp's two products take its even and its odd columns.
-__device__ __forceinline__ SlicePart apply_map(const Slice& slice, const SavedState& matrix, const SlicePart& offset) {
-  const int lane = lane_index(), column = warp_index() * kTile + lane / 4 * 2;
-  const auto low = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffffe000); };
-  float sums[2][3][4] = {};
-#pragma unroll 4
-  for (int first = 0; first < kHeadDim; first += 8) {
-    float left[4], left_low[4];
+// A warp's 16 columns of M.
+struct MapColumns {
+  SplitFragment tiles[kHeadTiles];
+
+  __device__ __forceinline__ explicit MapColumns(const SavedState& matrix) {
+    const float* const corner = &matrix[tile_column(0)][threadIdx.x / 32 * kTile + tile_row(0)];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      left[i] = slice[lane / 4 + i % 2 * 8][first + lane % 4 + i / 2 * 4];
-      left_low[i] = low(left[i]);
-    }
-    const float2 tops = reinterpret_cast<const float2&>(matrix[first + lane % 4][column]);
-    const float2 bottoms = reinterpret_cast<const float2&>(matrix[first + lane % 4 + 4][column]);
+    for (int tile = 0; tile < kHeadTiles; ++tile) {
+      float entries[8];
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const float top = odd ? tops.y : tops.x, bottom = odd ? bottoms.y : bottoms.x;
-      ptx::mma_tf32(sums[odd][0], left, top, bottom);
-      ptx::mma_tf32(sums[odd][1], left_low, top, bottom);
-      ptx::mma_tf32(sums[odd][2], left, low(top), low(bottom));
+      for (int i = 0; i < 8; ++i)
+        entries[i] = corner[(tile * kTile + i % 2 + i / 2 % 2 * 8) * std::extent_v<SavedState, 1> + i / 4 * 8];
+      tiles[tile] = split_tile<nv_bfloat16>(entries);
     }
   }
-  const auto sum = [&](int odd, int i) { return sums[odd][0][i] + (sums[odd][1][i] + sums[odd][2][i]); };
-  SlicePart result;
+
+  __device__ __forceinline__ SliceTile apply(const Slice& slice, SliceTile offset) const {
+    float sums[2][8] = {};
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float4 n = offset.rows[i];
-    result.rows[i] = {n.x + sum(0, 2 * i), n.y + sum(1, 2 * i), n.z + sum(0, 2 * i + 1), n.w + sum(1, 2 * i + 1)};
+    for (int tile = 0; tile < kHeadTiles; ++tile) {
+      const SplitFragment rows = {bit_cast<Fragment>(slice.high[tile][lane_index()]),
+                                  bit_cast<Fragment>(slice.low[tile][lane_index()])};
+      multiply_add<nv_bfloat16>(sums[tile % 2], rows, tiles[tile]);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) offset.values[i] += sums[0][i] + sums[1][i];
+    return offset;
   }
-  return result;
-}
+};
 
 // Walks the block's maps: those of each of its slices in turn.
 struct MapCursor {
   const JoinShared& shared;
   int item, slot;
+  int2 chain;  // empty once all are done
 
   __device__ __forceinline__ MapCursor(const JoinShared& shared, int first) : shared(shared), item(first) { open(); }
-  __device__ __forceinline__ bool done() const { return item >= shared.chain_count * kStateWarps; }
-  __device__ __forceinline__ int2 chain() const { return shared.chains[item / kStateWarps]; }
-  __device__ __forceinline__ void open() { slot = done() ? 0 : chain().x; }
+  __device__ __forceinline__ bool done() const { return slot == chain.y; }
+
+  __device__ __forceinline__ void open() {
+    chain = item < shared.chain_count * kStateWarps ? shared.chains[item / kStateWarps] : int2{};
+    slot = chain.x;
+  }
 
   __device__ __forceinline__ void advance(int items) {
-    if (++slot < chain().y) return;
+    if (++slot < chain.y) return;
     item += items;
     open();
   }
@@ -117,12 +128,13 @@ __device__ __forceinline__ void join(const Params& params, const Share& share, J
   ptx::sync_threads(kFirstPrepareBarrier, kJoinThreads);
   ptx::wait_for_earlier_kernels();
 
+  const int member = ptx::opaque(blockIdx.x % static_cast<uint32_t>(params.call.team));
   const auto state = [&](Saved kind, int slot) -> SavedState& {
-    return workspace.states[saved(params, kind, slot, blockIdx.x % params.call.team).index];
+    return workspace.states[saved(params, kind, slot, member).index];
   };
   MapCursor current(shared, blockIdx.x / params.call.team), ahead = current;
   const auto request = [&](int stage) {
-    if (warp_index() > 0 || ahead.done()) return;
+    if (threadIdx.x >= 32 || ahead.done()) return;
     if (ptx::elect_one()) {
       shared.loaded[stage].expect_bytes(sizeof(SavedState));
       ptx::tma_load(shared.matrices[stage], state(kMapMatrix, ahead.slot), sizeof(SavedState), shared.loaded[stage]);
@@ -130,20 +142,20 @@ __device__ __forceinline__ void join(const Params& params, const Share& share, J
     shared.loaded[stage].arrive_as_warp();
     ahead.advance(params.slots);
   };
-  for (int stage = 0; stage < kJoinStages - 1; ++stage) request(stage);
+  for (int stage = 0; stage < kJoinStages; ++stage) request(stage);
 
-  SlicePart part, offset;
+  SliceTile tile, offset;
   for (uint32_t count = 0; !current.done(); ++count, current.advance(params.slots)) {
-    const int first_row = current.item % kStateWarps * kTile;
-    auto* const offsets = state(kMapOffset, current.slot) + first_row;
-    offset.load(offsets);
-    if (current.slot == current.chain().x) part.load(state(kMapMatrix, current.chain().y) + first_row);
-    part.store(shared.slices[count % 2]);
+    const int first_row = current.item % kStateWarps * kTile, stage = count % kJoinStages;
+    if (current.slot == current.chain.x) tile.load(state(kMapMatrix, current.chain.y), first_row);
+    offset.load(state(kMapOffset, current.slot), first_row);
+    shared.loaded[stage].wait(count / kJoinStages % 2);
+    const MapColumns columns(shared.matrices[stage]);
+    tile.share(shared.slices[count % 2]);
     ptx::sync_threads(kFirstPrepareBarrier, kJoinThreads);
-    request((count + kJoinStages - 1) % kJoinStages);
-    shared.loaded[count % kJoinStages].wait(count / kJoinStages % 2);
-    part = apply_map(shared.slices[count % 2], shared.matrices[count % kJoinStages], offset);
-    part.store(offsets);
+    request(stage);
+    tile = columns.apply(shared.slices[count % 2], offset);
+    tile.store(state(kMapOffset, current.slot), first_row);
   }
 }
 

@@ -98,12 +98,14 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
     if (!share.half_heads) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
   }
 
-  set_up(params, shared);
   Orders orders = orders_in_turn<Config>(call);
   if (Config::kPlanned && call.workspace) {
-    if (!take_orders<Config>(orders, params, &shared.values)) return;
+    if (!take_orders<Config>(orders, params, &shared.values, [&] { set_up(params, shared); })) return;
   } else {
+    set_up(params, shared);
     ptx::wait_for_earlier_kernels();
+    // A later call's plan or records would crowd onto the multiprocessors that are free.
+    if (!call.workspace && !Config::kLoadsRecords) ptx::release_dependents();
   }
   run_roles<Config>(params, orders, shared);
 }

@@ -14,14 +14,17 @@ __device__ __forceinline__ Orders orders_in_turn(const PrefillArguments& call) {
   return {share_in_turn(blockIdx.x, gridDim.x, units), 0, -1};
 }
 
-// Called by the whole block. False if it has nothing to do.
+// Called by the whole block. False if it has nothing to do. Otherwise it has called `set_up`, before any wait.
 template <typename Config>
-__device__ __forceinline__ bool take_orders(Orders& orders, const Params& params, void* spare_shared) {
+__device__ __forceinline__ bool take_orders(Orders& orders, const Params& params, void* spare_shared, auto set_up) {
   const PrefillArguments& call = params.call;
   const Workspace& workspace = params.workspace();
   const int slot = blockIdx.x / call.team, member = blockIdx.x % call.team;
   // The later kernels start only once the plan is complete, and so may read it before they wait.
-  if (params.pass == 0) ptx::wait_for_earlier_kernels();
+  if (params.pass == 0) {
+    set_up();
+    ptx::wait_for_earlier_kernels();
+  }
   orders = {read_plan(workspace.shares[params.pass][slot]), 0, -1};
   const Share& share = orders.share;
   const bool has_segment = share.end.part < 0;
@@ -39,6 +42,7 @@ __device__ __forceinline__ bool take_orders(Orders& orders, const Params& params
   // The last slots are the likeliest to have no segment.
   const int redone = params.slots - 1 - slot;
   const bool may_redo = share.has_warm_ups && redone < share.splits;
+  if (has_segment || may_redo) set_up();
   // One block always waits, so that the stream's next kernel does.
   if (has_segment || may_redo || blockIdx.x == gridDim.x - 1) ptx::wait_for_earlier_kernels();
   if (may_redo && __ldcg(&workspace.rejected[redone * call.team + member])) orders.redone_split = redone;

@@ -32,12 +32,12 @@ struct PlanShared {
   LongSequence sequences[kMostBlocks];
   LongUnit units[kMostBlocks];
   Split splits[kMostBlocks];
-  Totals before[kMostBlocks + 1];
+  Totals before[kMostBlocks];
   int warp_sums[kPlanWarps][3];
 
   // These start from zero.
   struct {
-    Rates rates[kMostBlocks];
+    int rates[kMostBlocks];
     Totals tries[2][32];
     int cost, most_chunks, most_short_chunks, units_by_maps, chunks_by_maps;
   } sums;
@@ -49,12 +49,7 @@ __device__ __forceinline__ void sum_earlier(int (&numbers)[kCount], int (&totals
   const int lane = lane_index(), warp = warp_index();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    int sum = numbers[i];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane >= distance) sum += earlier;
-    }
+    const int sum = running_sum(numbers[i]);
     if (lane == 31) shared.warp_sums[warp][i] = sum;
     numbers[i] = sum - numbers[i];
   }
@@ -87,7 +82,9 @@ class Planner {
     if (!measure_sequences()) return deal_in_turn(false);
     span_ = divide_up(shared_.sums.cost * teams_, slots_);
     const int longest = job_cost(shared_.sums.most_chunks);
-    const int in_half_heads = call_.half_heads ? half_heads_cost<kRule>(shared_.sums.most_chunks, span_) : kNever;
+    const int half_rounds = divide_up(2 * call_.sequences * teams_, slots_);
+    const int in_half_heads =
+        call_.half_heads ? half_heads_cost<kRule>(shared_.sums.most_chunks, half_rounds, span_) : kNever;
     if (in_half_heads <= min(span_ + kLeastGain, longest)) return deal_in_turn(true);
     // Units that are dealt out in turn need no hand-over, and share pages of memory.
     const int rounds = divide_up(call_.sequences * teams_, slots_);
@@ -190,7 +187,7 @@ class Planner {
     store_as<float>(state, params_.saved_states, saved(params_, kInitial, 0, index).index, 0, first_channel);
   }
 
-  // A warm-up is extra work of its own length, and maps are extra work of about the span.
+  // A warm-up is extra work of its own length, and maps are extra work of a little more than the span.
   __device__ __forceinline__ void classify_long_units() {
     auto& sums = shared_.sums;
     survey<kRule>(params_, shared_.sequences, splits_ * call_.team, sums.rates);
@@ -199,17 +196,14 @@ class Planner {
     LongUnit unit = {};
     bool by_maps = false;
     if (threadIdx.x < splits_) {
-      Rates rates = {INT32_MAX, INT32_MAX};
+      int rate = INT32_MAX;
 #pragma unroll 1
-      for (int member = 0; member < call_.team; ++member) {
-        const Rates own = sums.rates[threadIdx.x * call_.team + member];
-        rates = {min(rates.slowest, own.slowest), min(rates.mean, own.mean)};
-      }
-      // With few samples the slowest channel seems slower than it is, and too long a warm-up unbalances the most.
+      for (int member = 0; member < call_.team; ++member)
+        rate = min(rate, sums.rates[threadIdx.x * call_.team + member]);
+      // Too long a warm-up unbalances more than too short a one.
       unit = {chunks_of(shared_.sequences[threadIdx.x / teams_].tokens),
-              Rates::chunks_to_forget(rates.mean, kRule == kKda ? 0.8f : 0.3f)};
-      by_maps =
-          rates.slowest == 0 || kSilentCost * Rates::chunks_to_forget(rates.slowest, 0.0f) > span_ + 2 * kMapsCost;
+              chunks_to_forget(rate, kRule == kKda ? 0.8f : 0.3f)};
+      by_maps = rate == 0 || kSilentCost * unit.warm_up > span_ + span_ / 4 + 2 * kMapsCost;
       if (by_maps) {
         atomicAdd(&sums.units_by_maps, 1);
         atomicAdd(&sums.chunks_by_maps, unit.chunks);

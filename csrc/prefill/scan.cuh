@@ -179,8 +179,8 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
       pass_turn(shared, turn);
     } else {
       if constexpr (Config::kPlanned) {
-        const bool has_values = uniform(job.source.kind != Endpoint::kIdentity);
-        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>(has_values);
+        for (int left = uniform(job.silent_chunks); left > 0; --left)
+          scan.template scan_chunk<false>(job.source.kind != Endpoint::kIdentity);
         if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
       }
       while (scan.chunks_left()) {

@@ -14,20 +14,16 @@ struct LongSequence {
   int row;  // of the initial pool, or kNoRow for padding
 };
 
-// Bits that a head decays by in a chunk. They are integers, so that their sums have no order.
-struct Rates {
-  static constexpr float kUnit = 1 << 6;
-  int slowest, mean;  // of its channels
+// A rate is the bits that a head decays by in a chunk, times this. It is an integer, so that sums have no order.
+constexpr float kRateUnit = 1 << 6;
 
-  __device__ __forceinline__ static int chunks_to_forget(int rate, float margin) {
-    return ceilf(__fdividef(kForgottenBits * kUnit, max(rate, 1)) + margin);
-  }
-};
+__device__ __forceinline__ int chunks_to_forget(int rate, float margin) {
+  return ceilf(__fdividef(kForgottenBits * kRateUnit, max(rate, 1)) + margin);
+}
 
-// Adds to the rates of each head of each long sequence.
+// Adds to the rate of each head of each long sequence.
 template <Rule kRule>
-__device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads,
-                                       Rates* rates) {
+__device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads, int* rates) {
   constexpr int kSamples = kRule == kKda ? 8 : 16, kChannels = HeadGates<kRule>::kChannels;
   const PrefillArguments& call = params.call;
   const uint32_t value_heads = call.value_heads;
@@ -36,27 +32,28 @@ __device__ __forceinline__ void survey(const Params& params, const LongSequence*
     const uint32_t spacing = sequence.tokens / (samplers * kSamples);
     const int first = sequence.begin + sampler * kSamples * spacing + spacing / 2;
     HeadGates<kRule>(params, index % value_heads).template measure<kSamples, true>(bits, first, spacing);
-    const float scale = __fdividef(kChunk * Rates::kUnit / kSamples, samplers);
+    const float scale = __fdividef(kChunk * kRateUnit / kSamples, samplers);
     // What a padded sequence's inputs hold must not matter.
 #pragma unroll
     for (float& sum : bits) sum = (sequence.row == kNoRow ? kSamples * kForgottenBits : fmaxf(sum, 0.0f)) * scale;
   };
 
   if constexpr (kRule == kKda) {
+    constexpr float kSlowestMargin = 2.25f;
 #pragma unroll 1
     for (int index = warp_index(); index < heads; index += kPlanWarps) {
       float bits[kChannels];
       sample(bits, index, 0, 1);
       const int mean = __reduce_add_sync(kAllLanes, __float2int_rn(bits[0] + bits[1] + bits[2] + bits[3])) / kHeadDim;
-      rates[index] = {static_cast<int>(least_bits(bits)), mean};
+      // With so few samples, the slowest of many equal channels seems less than half as fast as it is.
+      rates[index] = min(static_cast<int>(kSlowestMargin * least_bits(bits)), mean);
     }
   } else {
     const uint32_t samplers = min(kPlanThreads / heads, 16), sampler = threadIdx.x / heads, index = threadIdx.x % heads;
     if (sampler >= samplers) return;
     float bits[1];
     sample(bits, index, sampler, samplers);
-    atomicAdd(&rates[index].slowest, __float2int_rn(bits[0]));
-    atomicAdd(&rates[index].mean, __float2int_rn(bits[0]));
+    atomicAdd(&rates[index], __float2int_rn(bits[0]));
   }
 }
 

@@ -75,12 +75,7 @@ __device__ __forceinline__ void ChunkGates<kHasBeta>::publish(const Params& para
     log_decay[i] = i >= present_ ? 0.0f : g < kLogDecayFloor ? kLogDecayFloor : g;  // NaN passes, unlike in fmaxf
     (&coefficients.value[2 * lane])[i] = i < present_ ? beta[i] : 0.0f;
   }
-  float sum = log_decay[0] + log_decay[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane >= distance) sum += earlier;
-  }
+  const float sum = running_sum(log_decay[0] + log_decay[1]);
   const float before = __shfl_up_sync(kAllLanes, sum, 1);
   reinterpret_cast<float2&>(coefficients.log_decay[2 * lane]) = {(lane ? before : 0.0f) + log_decay[0], sum};
 }

@@ -59,7 +59,7 @@ enum Saved {
 };
 
 // The padding spreads M over the banks of the join's shared memory.
-using SavedState = float[kHeadDim][kHeadDim + 8];
+using SavedState = float[kHeadDim][kHeadDim + 4];
 
 // No sum of floats gives this NaN.
 constexpr uint32_t kNoSketch = 0xffffffff;

@@ -68,14 +68,4 @@ __device__ __forceinline__ void mma(float* d, uint32_t a_top, uint32_t a_bottom,
 #undef PLA_MMA
 }
 
-// d[16 x 8] += a[16 x 8] b, with each operand cut to 10 bits of mantissa. Lane l holds column l % 4 of a and the one
-// 4 further, in the order of a Fragment's quarters, and those rows of column l / 4 of b.
-__device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], float b_top, float b_bottom) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
-        "r"(__float_as_uint(b_top)), "r"(__float_as_uint(b_bottom)));
-}
-
 }  // namespace pla::ptx
