@@ -26,11 +26,6 @@ __device__ __forceinline__ void* float_address(const View<kRank>& view, int64_t 
   return static_cast<char*>(view.data) + (offset << (view.dtype == kFloat32 ? 2 : 1));
 }
 
-template <int kRank>
-__device__ __forceinline__ uint32_t fetch_float(const View<kRank>& view, int64_t offset) {
-  return ptx::load_word_or_half(float_address(view, offset), view.dtype == kFloat32);
-}
-
 __device__ __forceinline__ float decode_float(uint32_t bits, DType dtype) {
   if (dtype == kFloat16) return __half2float(__ushort_as_half(bits));
   return __uint_as_float(dtype == kBFloat16 ? bits << 16 : bits);

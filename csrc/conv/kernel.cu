@@ -58,24 +58,22 @@ __device__ __forceinline__ void store_row(Element* out, int64_t channel_stride, 
 }
 
 __device__ __forceinline__ void stage_weights(const ConvArguments& call, int first_channel, Staged& staged) {
-  uint32_t taps[kStagedPerThread][kWidth], bias[kStagedPerThread];
+  RawScalar taps[kStagedPerThread][kWidth], bias[kStagedPerThread];
 #pragma unroll
   for (int i = 0; i < kStagedPerThread; ++i) {
     const int channel = min(first_channel + i * kThreads + int(threadIdx.x), call.channels - 1);
 #pragma unroll
-    for (int tap = 0; tap < kWidth; ++tap) {
-      taps[i][tap] = fetch_float(call.weight, offset_of(call.weight, channel, tap));
-    }
-    bias[i] = call.bias.data ? fetch_float(call.bias, offset_of(call.bias, channel)) : 0;
+    for (int tap = 0; tap < kWidth; ++tap) taps[i][tap] = fetch_scalar(call.weight, channel, tap);
+    bias[i] = call.bias.data ? fetch_scalar(call.bias, channel) : RawScalar{};
   }
 #pragma unroll
   for (int i = 0; i < kStagedPerThread; ++i) {
     const int local = i * kThreads + threadIdx.x;
 #pragma unroll
     for (int tap = 0; tap < kWidth; ++tap) {
-      staged_entry(staged.taps[tap], local) = decode_float(taps[i][tap], call.weight.dtype);
+      staged_entry(staged.taps[tap], local) = taps[i][tap].decode(call.weight.dtype);
     }
-    staged_entry(staged.bias, local) = decode_float(bias[i], call.bias.dtype);
+    staged_entry(staged.bias, local) = bias[i].decode(call.bias.dtype);
   }
 }
 
@@ -88,16 +86,16 @@ __device__ __forceinline__ void exchange_state(const ConvArguments& call, const 
   for (int local = threadIdx.x; local < kBlockChannels && first_channel + local < call.channels; local += kThreads) {
     const int64_t oldest = chunk.row * pool.stride[0] + (first_channel + local) * pool.stride[1];
     const Element* x = static_cast<const Element*>(call.x.data) + offset_of(call.x, chunk.begin, first_channel + local);
-    uint32_t old[kHistory];
+    RawScalar old[kHistory];
     Element last[kHistory];
 #pragma unroll
     for (int j = 0; j < kHistory; ++j) {
       const int position = chunk.length - kHistory + j;
-      old[j] = chunk.continues ? fetch_float(pool, oldest + j * pool.stride[2]) : 0;
+      old[j] = chunk.continues ? fetch_scalar(pool, chunk.row, first_channel + local, j, 0) : RawScalar{};
       last[j] = position >= 0 ? x[position * call.x.stride[0]] : Element(0.0f);
     }
 #pragma unroll
-    for (int j = 0; j < kHistory; ++j) staged_entry(staged.history[j], local) = decode_float(old[j], pool.dtype);
+    for (int j = 0; j < kHistory; ++j) staged_entry(staged.history[j], local) = old[j].decode(pool.dtype);
     if (chunk.length == 0 && chunk.continues) continue;
 #pragma unroll
     for (int j = 0; j < kHistory; ++j) {

@@ -211,7 +211,6 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
       ptx::wgmma_wait<0>();
       while_inverting();
     }
-    if constexpr (Config::kMakesRecords) turn.count = ptx::opaque(turn.count);  // the phase would be spilled
     shared.inverted[stage].wait(turn.phase());
     const bool has_low_part = !uniform(triangles.has_one_part());
     if constexpr (kOutputs) {

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "prefill/channel_gates.cuh"
-#include "prefill/record_space.cuh"
 #include "prefill/rescale.cuh"
+#include "prefill/strip_publisher.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace pla::prefill {
@@ -77,12 +77,11 @@ __device__ __forceinline__ void multiply_half(const auto& later, const auto& ear
   ptx::wgmma_wait<0>();
   ptx::pin(products);
   meet_other_strips();  // the triangles take the operands' place
-#pragma unroll
-  for (int other = 0; other < kColumns / kStrip; ++other) publisher.publish(other, products + 4 * other);
+  publisher.publish(products);
 }
 
 // Calls `coupled` once the warp has written its part of A, and then finishes the record.
-template <typename Element, bool kOutputs>
+template <typename Element>
 __device__ __forceinline__ void make_by_halves(const RecordParts& record, RecordSpace& space, const StripGates& gates,
                                                const TileSums& sums, int warp, auto coupled) {
   // Both operands are lifted clear of underflow, and by a further half of what tf32 cuts off on average.
@@ -95,9 +94,9 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
   const auto in_place = [&](int matrix, int t) -> uint2& {
     return four_channels<uint2, kStride>(key_strip(record.readout, warp) + matrix * sizeof(Panel), t, lane);
   };
-  uint2 rows[1 + kOutputs][kStrip];
+  uint2 rows[2][kStrip];
 #pragma unroll
-  for (int i = 0; i < (1 + kOutputs) * kStrip; ++i) {
+  for (int i = 0; i < 2 * kStrip; ++i) {
     const int matrix = i / kStrip, t = i % kStrip;
     const uint2 raw = in_place(matrix, t);
     const uint32_t shrink = space.shrinks[warp][matrix][t];
@@ -134,7 +133,7 @@ __device__ __forceinline__ void make_by_halves(const RecordParts& record, Record
     const Quad from_pivot = exp2_of(log_decay);
     const Quad to_pivot = exp2_of(repeated(2 * kLift) - log_decay);
 #pragma unroll
-    for (int matrix = 0; matrix < 1 + kOutputs; ++matrix) {
+    for (int matrix = 0; matrix < 2; ++matrix) {
       const Quad row = unpack_quad<Element>(rows[matrix][t]), decayed = row * from_pivot;
       four_channels<Quad, kWideStride>(&later[matrix], t, lane) = decayed;
       in_place(matrix, t) = rounded(decayed * from_start);

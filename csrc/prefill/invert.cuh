@@ -58,7 +58,8 @@ __device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
   }
   constexpr float kUnit = 1 << 10;
   const float coupling = strength <= kMostStrength ? fminf(squares, 2 * kMostCoupling) : 2 * kMostCoupling;
-  triangles.has_one_part() = __reduce_add_sync(kAllLanes, __float2int_rn(coupling * kUnit)) <= int(kMostCoupling * kUnit);
+  triangles.has_one_part() =
+      __reduce_add_sync(kAllLanes, __float2int_rn(coupling * kUnit)) <= int(kMostCoupling * kUnit);
 }
 
 template <bool kLow, bool kTranspose = false>
@@ -116,7 +117,8 @@ __device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) 
 }
 
 // Called by the warps 1, 2 and 3.
-__device__ __forceinline__ void invert(Triangles& triangles, ptx::Barrier& diagonal_inverted, uint32_t phase, int warp) {
+__device__ __forceinline__ void invert(Triangles& triangles, ptx::Barrier& diagonal_inverted, uint32_t phase,
+                                       int warp) {
   if (warp == 1) {
     invert_diagonal_tiles(triangles);
     diagonal_inverted.arrive_as_warp();

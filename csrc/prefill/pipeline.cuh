@@ -21,6 +21,8 @@ struct Config {
   static constexpr int kScanGroups = kScanGroups_;
   static constexpr bool kPlanned = kScanGroups == 2;  // it can follow a plan
   static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
+  // Whether silent chunks have code of their own. KDA's two copies would drive each other out of the instruction cache.
+  static constexpr bool kSkipsOutputs = kPlanned && kRule != kKda;
   static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
   static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
   static constexpr int kPrepareGroups = kRule == kKda ? 0 : 3 - kScanGroups;

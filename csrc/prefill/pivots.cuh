@@ -9,8 +9,8 @@
 #pragma once
 
 #include "prefill/channel_gates.cuh"
-#include "prefill/record_space.cuh"
 #include "prefill/rescale.cuh"
+#include "prefill/strip_publisher.cuh"
 
 namespace pla::prefill {
 
@@ -233,12 +233,7 @@ __device__ __forceinline__ void make_by_pivots(const RecordParts& record, Record
   ptx::fence_async_proxy();
   meet_other_strips();
 
-  const StripPublisher publisher(record, space, warp, 1.0f);
-#pragma unroll
-  for (int d = 0; d < kStrips; ++d) {
-    if (d == kStrips / 2 && warp < kStrips / 2) break;
-    publisher.publish(warp ^ d, products.blocks[d]);
-  }
+  StripPublisher(record, space, warp, 1.0f).publish_by_distance(products.blocks);
 }
 
 }  // namespace pla::prefill

@@ -158,7 +158,7 @@ __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>
       return;
     }
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32 % kGroupWarps;
-    if (Config::kPlanned && flags & Chunk::kSilent) prepare<Config, false>(params, shared, turn, group, warp);
+    if (Config::kSkipsOutputs && flags & Chunk::kSilent) prepare<Config, false>(params, shared, turn, group, warp);
     else prepare<Config, true>(params, shared, turn, group, warp);
   }
 }

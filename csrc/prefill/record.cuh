@@ -70,15 +70,15 @@ __device__ __forceinline__ StripGates begin_record(KeysAndQueries& tiles, Record
 }
 
 // By the time that a warp calls `coupled`, all have finished the readout tiles and the coefficients, and have no more
-// use for the gates. Without kOutputs, all that comes from Q is rubbish.
-template <typename Element, bool kOutputs>
+// use for the gates.
+template <typename Element>
 __device__ __forceinline__ void finish_record(const RecordParts& record, RecordSpace& space, const StripGates& gates,
                                               int warp, auto coupled) {
   meet_other_strips();
 
   const TileSums sums(space);
   if (sums.fit_halves()) [[likely]] {
-    make_by_halves<Element, kOutputs>(record, space, gates, sums, warp, coupled);
+    make_by_halves<Element>(record, space, gates, sums, warp, coupled);
   } else {
     make_by_pivots<Element>(record, space, gates, warp);
     coupled();

@@ -93,7 +93,7 @@ __device__ __forceinline__ void make_records(const Params& params, RecordShared&
         begin_record<Element>(parts.readout, parts.coefficients, shared.g, params, shared.space, warp);
     if (count) shared.stored.wait(stage ^ 1);
     shared.begun.arrive_as_warp();
-    finish_record<Element, true>(parts, shared.space, gates, warp, [&] {
+    finish_record<Element>(parts, shared.space, gates, warp, [&] {
       ptx::fence_async_proxy();
       shared.coupled.arrive_as_warp();
     });

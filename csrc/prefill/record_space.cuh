@@ -74,42 +74,4 @@ __device__ __forceinline__ Fragment load_stacked(uint32_t keys, uint32_t to_quer
   return ptx::load_fragment(keys + lane / 8 % 2 * to_queries + (Panel::offset(lane % 8, lane / 16) ^ 32 * tile));
 }
 
-// Writes the warp's rows of -A and P against the strip `other`, from two floats of K K^T and two of Q K^T.
-class StripPublisher {
- public:
-  // The products are 1 / `unit` times too large.
-  __device__ __forceinline__ StripPublisher(const RecordParts& record, RecordSpace& space, int warp, float unit)
-      : triangles_(space.tiles.triangles),
-        warp_(warp),
-        lane_(ptx::opaque(lane_index())),
-        unit_(unit * power_of_two(kReadoutLift)) {
-    strength_ = -unit_ * record.coefficients.prediction[warp * kStrip + tile_row(0, lane_)];
-  }
-
-  __device__ __forceinline__ void publish(int other, const float* block) const {
-    const int tile = warp_ / 2, row = tile_row(0, lane_), column = tile_column(0, lane_);
-    const auto masked = [&](int i, float factor) {
-      return other * kStrip + i % 2 <= warp_ * kStrip + row - column ? block[i] * factor : 0.0f;
-    };
-    const float2 couplings = {masked(0, strength_), masked(1, strength_)};
-    uint8_t* const at = triangles_.bytes + Triangles::tile_offset(tile, other / 2) +
-                        warp_ % 2 * Triangles::kStripBytes + other % 2 * 128 + 4 * lane_;
-    *reinterpret_cast<uint32_t*>(at + Triangles::kScores) = pack<half>(masked(2, unit_), masked(3, unit_));
-    if (other / 2 == tile) {
-      float* diagonal = triangles_.diagonal_row(tile, warp_ % 2 * kStrip + row);
-      *reinterpret_cast<float2*>(diagonal + other % 2 * kStrip + column) = couplings;
-    } else {
-      const SplitPair split = split_pair(couplings);
-      *reinterpret_cast<uint32_t*>(at + Triangles::kInverseHigh) = split.high;
-      *reinterpret_cast<uint32_t*>(at + Triangles::kInverseLow) = split.low;
-    }
-  }
-
- private:
-  Triangles& triangles_;
-  int warp_;
-  uint32_t lane_;
-  float unit_, strength_;
-};
-
 }  // namespace pla::prefill

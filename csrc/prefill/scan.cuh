@@ -100,12 +100,12 @@ class JobScan {
   __device__ __forceinline__ int chunks_left() const { return end_ - turn_.count; }
 
   template <bool kOutputs>
-  __device__ __forceinline__ void scan_chunk(bool has_values = true) {
+  __device__ __forceinline__ void scan_chunk(bool has_values) {
     const uint32_t stage = turn_.stage();
     if constexpr (Config::kMakesRecords) {
       auto& ring = shared_.ring;
-      finish_record<Element, kOutputs>({ring.readout(turn_), ring.update(turn_), ring.coefficients(turn_)}, ring.space,
-                                       gates_, strip(), [&] { shared_.coupled[stage].arrive_as_warp(); });
+      finish_record<Element>({ring.readout(turn_), ring.update(turn_), ring.coefficients(turn_)}, ring.space, gates_,
+                             strip(), [&] { shared_.coupled[stage].arrive_as_warp(); });
       shared_.inverted[stage].arrive_as_warp();
     }
     // This late, so that KDA's state arrives while its record is made.
@@ -178,16 +178,25 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     if (chunks == 0) {
       pass_turn(shared, turn);
     } else {
-      if constexpr (Config::kPlanned) {
-        for (int left = uniform(job.silent_chunks); left > 0; --left)
-          scan.template scan_chunk<false>(job.source.kind != Endpoint::kIdentity);
-        if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
-      }
-      while (scan.chunks_left()) {
-        scan.template scan_chunk<true>();
+      const auto has_values = [&] { return !Config::kPlanned || job.source.kind != Endpoint::kIdentity; };
+      const auto store_due_checkpoints = [&] {
         if (call.checkpoint_entries) [[unlikely]]
           store_checkpoints(state, call, job, job.first_chunk + job.chunks - scan.chunks_left(),
                             rows().first_channel());
+      };
+      if constexpr (Config::kSkipsOutputs) {
+        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>(has_values());
+        if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
+        while (scan.chunks_left()) {
+          scan.template scan_chunk<true>(true);
+          store_due_checkpoints();
+        }
+      } else {
+        for (int silent = Config::kPlanned ? uniform(job.silent_chunks) : 0; scan.chunks_left();) {
+          scan.template scan_chunk<true>(silent <= 0 || has_values());
+          if (--silent < 0) store_due_checkpoints();
+          else if (silent == 0 && job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
+        }
       }
     }
     end_job(state, params, job, rows());

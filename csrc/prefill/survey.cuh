@@ -23,7 +23,8 @@ __device__ __forceinline__ int chunks_to_forget(int rate, float margin) {
 
 // Adds to the rate of each head of each long sequence.
 template <Rule kRule>
-__device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads, int* rates) {
+__device__ __forceinline__ void survey(const Params& params, const LongSequence* sequences, uint32_t heads,
+                                       int* rates) {
   constexpr int kSamples = kRule == kKda ? 8 : 16, kChannels = HeadGates<kRule>::kChannels;
   const PrefillArguments& call = params.call;
   const uint32_t value_heads = call.value_heads;

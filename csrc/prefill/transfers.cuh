@@ -82,8 +82,7 @@ class GateRequest {
       const int panels = gate_panels(params_);
       loaded.expect_bytes(panels * sizeof(Panel));
 #pragma unroll 1
-      for (int panel = 0; panel < panels; ++panel)
-        ptx::tma_load(&g[panel], params_.g_map, box_.panel(panel), loaded);
+      for (int panel = 0; panel < panels; ++panel) ptx::tma_load(&g[panel], params_.g_map, box_.panel(panel), loaded);
       terms.tokens = box_.length();
     }
     terms.rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));

@@ -20,15 +20,6 @@ __device__ __forceinline__ char* advance(char* address, uint32_t steps, uint64_t
 }
 
 // Predicated, where the compiler would branch and compute the address twice.
-__device__ __forceinline__ uint32_t load_word_or_half(const void* from, bool word) {
-  uint32_t x;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; @!p ld.global.u16 %0, [%1]; }"
-               : "=r"(x)
-               : "l"(from), "r"(uint32_t{word})
-               : "memory");
-  return x;
-}
-
 __device__ __forceinline__ int2 load_long_or_word(const void* from, bool is_long) {
   int2 x = {0, 0};
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; @!p ld.global.u32 %0, [%2]; }"
