@@ -78,6 +78,30 @@ def correlated_keys(noise: float) -> Edit:
     return edit
 
 
+def periodic_keys(*periods: int) -> Edit:
+    """Key head h repeats its first `periods[h]` keys, written with a beta in [0.85, 1] into a zero state."""
+
+    def edit(arguments: Arguments, random: Random) -> None:
+        k = arguments["k"]
+        tokens = torch.arange(len(k), device=k.device)
+        for head, period in zip(k.unbind(1), periods, strict=True):
+            head.copy_(head[tokens % period])
+        arguments["state"].zero_()
+        uniform("beta", 0.85, 1.0)(arguments, random)
+
+    return edit
+
+
+def repeated_key(begin: int, end: int, beta: float) -> Edit:
+    """These tokens all have the key of the first."""
+
+    def edit(arguments: Arguments, random: Random) -> None:
+        arguments["k"][begin + 1 : end] = arguments["k"][begin]
+        arguments["beta"][begin:end] = beta
+
+    return edit
+
+
 def one_hot_keys(arguments: Arguments, random: Random) -> None:
     """Token t writes column t of the state, so that no entry is a sum whose roundings could average out."""
     k = arguments["k"]
