@@ -45,7 +45,8 @@ class HeadGates {
       Quad sum;
       if constexpr (kRough) {
         const Quad mean = gates.sum() * repeated(1.0f / kTokens);
-        const float lean = params_.activation.kind == kActivated ? 0.0f : 0.75f * gates.spread(mean);
+        // Capped, or one channel's outlier would hide that its neighbours are slow.
+        const float lean = params_.activation.kind == kActivated ? 0.0f : fminf(0.75f * gates.spread(mean), 1.5f);
         ChannelGates<1> typical(mean + repeated(lean));
         sum = activated(typical);
       } else {

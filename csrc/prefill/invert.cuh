@@ -14,7 +14,7 @@
 namespace pla::prefill {
 
 // One part is enough while no token overshoots, with beta |k|^2 above the first limit, and the squares of the diagonal
-// tiles' entries below the diagonal add up to at most the second. Orthogonal keys give 0, and one repeated key 60.
+// tiles' entries below the diagonal add up to at most the second. One repeated key gives 60 beta / (2 - beta).
 constexpr float kMostStrength = 1.125f, kMostCoupling = 16.0f;
 
 // Eight lanes for each tile. A lane solves for a row of its upper strip, and for one of its lower strip.

@@ -12,7 +12,7 @@
 //   O^T     = (S Q'^T diag(2^G) + W P^T) diag(z)                      [V, 64]
 //   S      <- S 2^G[last] + W diag(D[last, :]) K'                     [V, K]
 //
-// Operands are fp16 and sums are fp32. T is a high and a low part, and state.cuh keeps S, R and W in range.
+// Operands are fp16 and sums are fp32. T may have a low part too, and state.cuh keeps S, R and W in range.
 // P and Q' 2^G are stored times 2^kReadoutLift.
 //
 // Roles. A chunk passes through all four in one stage of a ring, so each works on a different chunk.
@@ -23,7 +23,7 @@
 //   invert    3 warps          coupled                              T                      inverted
 //   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                   scanned
 //
-// The load role also stores O. A silent chunk has no Q, P or O, and only advances the state.
+// The load role also stores O. A silent chunk only advances the state: its Q is not loaded, nor its O stored.
 //
 // Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA has no prepare role. With two
 // scan groups, they prepare each chunk before they scan it (record.cuh). With one, an earlier kernel has prepared and
@@ -104,7 +104,8 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   } else {
     set_up(params, shared);
     ptx::wait_for_earlier_kernels();
-    // A later call's plan or records would crowd onto the multiprocessors that are free.
+    // Not where the next call would begin with a plan or records, whose blocks would crowd onto the few free
+    // multiprocessors.
     if (!call.workspace && !Config::kLoadsRecords) ptx::release_dependents();
   }
   run_roles<Config>(params, orders, shared);

@@ -65,7 +65,7 @@ struct alignas(128) Triangles {
     return ((column < 2 ? 4 * column : 2 + 2 * column) + row) * kTileBytes;
   }
 
-  // The two stored tiles above the diagonal stay zero.
+  // The two stored tiles above the diagonal stay zero, but for the flag below.
   __device__ __forceinline__ void clear_upper_tiles(int thread) {
     if (thread >= kTileBytes / sizeof(uint4)) return;
     reinterpret_cast<uint4*>(bytes + tile_offset(0, 1))[thread] = {};

@@ -35,6 +35,7 @@ __device__ __forceinline__ bool take_orders(Orders& orders, const Params& params
       orders.warm_up_chunks = count_warm_up_chunks<Config::kRule, Config::kThreads / 32>(
           params, split.begin, split.team_index * call.team + member,
           split.first_chunks + ~share.end.part * split.segment_chunks, spare_shared);
+      ptx::fence_async_proxy();  // TMA writes there next
     }
     return !share.half_heads;
   }

@@ -40,14 +40,15 @@ __device__ __forceinline__ void survey(const Params& params, const LongSequence*
   };
 
   if constexpr (kRule == kKda) {
-    constexpr float kSlowestMargin = 2.25f;
 #pragma unroll 1
     for (int index = warp_index(); index < heads; index += kPlanWarps) {
       float bits[kChannels];
       sample(bits, index, 0, 1);
       const int mean = __reduce_add_sync(kAllLanes, __float2int_rn(bits[0] + bits[1] + bits[2] + bits[3])) / kHeadDim;
-      // With so few samples, the slowest of many equal channels seems less than half as fast as it is.
-      rates[index] = min(static_cast<int>(kSlowestMargin * least_bits(bits)), mean);
+      // With so few samples, the slowest of many equal channels seems less than half as fast as it is. One that is far
+      // slower than the mean really is slow.
+      const float slowest = least_bits(bits);
+      rates[index] = min(static_cast<int>(5 * slowest < mean ? slowest : 2.25f * slowest), mean);
     }
   } else {
     const uint32_t samplers = min(kPlanThreads / heads, 16), sampler = threadIdx.x / heads, index = threadIdx.x % heads;
