@@ -1,6 +1,6 @@
 // The invert role, three warps: replaces N = -A by T = (I - N)^-1, in place, by block substitution.
 //
-// The diagonal tiles are solved in fp32. Warp i of 1, 2, 3 then makes the rest of tile row i, from right to left:
+// Warp 1 solves the diagonal tiles in fp32. Warps 2 and 3 then make the rest of each tile row, from right to left:
 //
 //   T[i, j] = (sum over j < m <= i of T[i, m] N[m, j]) T[j, j]
 //
