@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from pla._contract import Rule
+from pla.reference.chunked import CHUNK
 from validation.harness.definitions import Case, Size
 from validation.metrics import DEGENERATE_LIMIT
 from validation.prefill.options import given
-from validation.prefill.recipe import Recipe, case
+from validation.prefill.recipe import Recipe, case, large
 from validation.prefill.values import filled, nan_tokens, periodic_keys, repeated_key
 
-CHUNK = 64
 # In a ring of up to four chunks, every place holds an ordinary one, later one of these, and then an ordinary one.
 HARD_CHUNKS = (2, 4, 5, 7, 10, 11, 12)
 # No key comes twice within 16 tokens, so a chunk's diagonal tiles look ordinary, and those below them are not.
@@ -19,7 +19,6 @@ PERIODS = (16, 17, 32, 48)
 WHOLE_HEADS, UNSPLIT_LENGTH = 92, 1000
 
 long = partial(case, size=Size.LONG)
-large = partial(case, size=Size.LARGE, memory_gib=2)
 
 
 def inverse_cases(rule: Rule) -> Iterator[Case]:

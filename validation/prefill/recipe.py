@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -68,3 +69,6 @@ def case(
 ) -> Case:
     limits = {"out": limit, "state": state_limit or limit, "checkpoint": state_limit or limit}
     return Case(name, recipes, limits, size, **details)
+
+
+large = partial(case, size=Size.LARGE, memory_gib=2)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -11,7 +10,7 @@ from validation.harness.definitions import Case, Edit, Size
 from validation.harness.layouts import transposed
 from validation.prefill.invariance import alone, backwards, cut_at, same_bits
 from validation.prefill.options import checkpoints, final_slots, given, has_initial_state, raw_gates, raw_qk
-from validation.prefill.recipe import STATE_SIZE, Recipe, case
+from validation.prefill.recipe import STATE_SIZE, Recipe, case, large
 from validation.prefill.values import NAN, correlated_keys, decay_rates, filled, nan_tokens, scaled, uniform
 
 # Long enough to be worth splitting among 4 heads. The oracle's time goes with the number of chunks.
@@ -19,8 +18,6 @@ LENGTH = 48 * 64 + 37
 # Older tokens fall below fp32 rounding within 1 to 6 chunks, within 3 to 26, and never.
 FAST, MODERATE, SLOW = (0.05, 0.2, 1.0, 20.0), (0.01, 0.02, 0.05, 0.1), (0.0, 5e-5, 5e-4, 3e-3)
 MIXED = (0.1, 0.0, 0.01, math.inf)
-
-large = partial(case, size=Size.LARGE, memory_gib=2)
 
 
 def splitting_cases(rule: Rule) -> Iterator[Case]:
