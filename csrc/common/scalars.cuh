@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include "common/arguments.h"
+#include "ptx/math.cuh"
 #include "ptx/memory.cuh"
 
 namespace pla {

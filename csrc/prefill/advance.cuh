@@ -11,16 +11,22 @@ namespace pla::prefill {
 
 using TokenTiles = float[8 * kChunkTiles];  // a warp's 16 channels x 64 tokens
 
-// Starts result = state rows^T, for the K or Q rows at this address.
+// Starts result = state rows^T, for the K or Q rows at this address. If it may be unwanted, its first step is taken all
+// the same: registers that are set only under a branch would count as live all along.
+template <bool kOptional = false>
 __device__ __forceinline__ void start_readout(TokenTiles& result, const Fragment (&state)[kHeadTiles],
-                                              const Panel& rows) {
+                                              const Panel& rows, bool wanted = true) {
   const auto descriptor = ptx::Descriptor::swizzled(ptx::shared_address(&rows));
   ptx::wgmma_fence();
   ptx::wgmma<kChunk, false>(result, state[0], descriptor);
-#pragma unroll
-  for (int tile = 1; tile < kHeadTiles; ++tile) {
-    ptx::wgmma<kChunk>(result, state[tile], descriptor + KeysAndQueries::tile_offset(tile));
+  if constexpr (kOptional) {
+    ptx::wgmma_commit();
+    if (!wanted) return;
+    ptx::wgmma_fence();
   }
+#pragma unroll
+  for (int tile = 1; tile < kHeadTiles; ++tile)
+    ptx::wgmma<kChunk>(result, state[tile], descriptor + KeysAndQueries::tile_offset(tile));
   ptx::wgmma_commit();
 }
 
@@ -142,21 +148,21 @@ __device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residua
   return rescale;
 }
 
-// Advances the state over one chunk. With kOutputs, it leaves the output where the values were.
-template <typename Config, bool kOutputs>
+// Advances the state over one chunk. Its output, if it has any, is left where the values were.
+template <typename Config>
 __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp,
-                                        bool has_values, auto while_inverting) {
+                                        bool has_values, bool has_output) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
   // With registers for both readouts at once, the second runs behind the arithmetic on the first.
-  constexpr bool kEarlyQueries = kOutputs && (Config::kScanGroups == 1 || !kDelta);
+  constexpr bool kEarlyQueries = Config::kScanGroups == 1 || !kDelta;
   const uint32_t stage = turn.stage();
   const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
   Triangles& triangles = shared.ring.triangles(turn);
   const auto& coefficients = shared.ring.coefficients(turn);
   const auto values_address = [&] {
     const uint32_t lane = ptx::opaque(lane_index());
-    return ptx::shared_address(&shared.values[turn.value_stage()][group]) +
+    return ptx::shared_address(&shared.ring.values(turn)[group]) +
            Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
   };
 
@@ -188,7 +194,7 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
     ptx::pin(residuals);
   }
   subtract_from_values<Element, kDelta>(residuals, values, power_of_two(state.exponent), coefficients);
-  if constexpr (!kDelta && kOutputs) {
+  if constexpr (!kDelta) {
     ptx::wgmma_wait<0>();
     ptx::pin(outputs);
   }
@@ -204,19 +210,13 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
     Fragment rounded_residuals[kChunkTiles];
     round_tiles(rounded_residuals, residuals);
     // The state decays behind whatever is waited for: the second readout, KDA's inverse, or else the solution.
-    constexpr bool kDecaysFirst = (kOutputs && !kEarlyQueries) || Config::kMakesRecords;
-    if constexpr (kOutputs && !kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
+    constexpr bool kDecaysFirst = !kEarlyQueries;
+    if constexpr (!kEarlyQueries) start_readout<true>(outputs, rounded_state, readout.q, has_output);
     if constexpr (kDecaysFirst) ptx::run_here(decay_state);
-    if constexpr (Config::kMakesRecords) {
-      ptx::wgmma_wait<0>();
-      while_inverting();
-    }
     shared.inverted[stage].wait(turn.phase());
     const bool has_low_part = !uniform(triangles.has_one_part());
-    if constexpr (kOutputs) {
-      ptx::wgmma_wait<0>();
-      ptx::pin(outputs);
-    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(outputs);
     start_triangular<false, Triangles::kInverseHigh>(writes, rounded_residuals, triangles);
     if (has_low_part) start_triangular<true, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
     if constexpr (!kDecaysFirst) ptx::run_here(decay_state);
@@ -226,12 +226,12 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
 
   // The writes as they are, for the output, and decayed to the chunk's end, for the state.
   Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
-  if constexpr (kOutputs) scale_all(outputs, rescale);
+  scale_all(outputs, rescale);
   if constexpr (kPerChannel) {
     ptx::wgmma_wait<0>();
     ptx::pin(writes);
     round_tiles(rounded_writes, writes);
-    if constexpr (kOutputs) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
+    if (has_output) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
     start_update(state, rounded_writes, update.k, update.q);
   } else {
     ptx::wgmma_wait<0>();
@@ -244,18 +244,18 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
       for (int i = 0; i < 8; ++i) writes[8 * tile + i] *= decays[i];
       decayed_writes[tile] = round_tile(writes + 8 * tile);
     }
-    if constexpr (kOutputs) ptx::pin(rounded_writes);
+    ptx::pin(rounded_writes);
     ptx::pin(decayed_writes);
-    if constexpr (kOutputs) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
+    if (has_output) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
     start_update(state, decayed_writes, update.k);
   }
 
-  if constexpr (kOutputs) {
-    LaneColumns factors(coefficients.output);
-    scale_all(factors.values, power_of_two(-state.exponent));
-    const uint32_t first_outputs = values_address();
-    ptx::wgmma_wait<1>();
-    ptx::pin(outputs);
+  LaneColumns factors(coefficients.output);
+  scale_all(factors.values, power_of_two(-state.exponent));
+  const uint32_t first_outputs = values_address();
+  ptx::wgmma_wait<1>();
+  ptx::pin(outputs);
+  if (has_output) {
     factors.scale(outputs);
 #pragma unroll
     for (int tile = 0; tile < kChunkTiles; ++tile)

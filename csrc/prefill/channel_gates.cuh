@@ -6,10 +6,15 @@
 
 namespace pla::prefill {
 
+// Once they are activated, a token's log decay in base 2 is this times its entry.
+__device__ __forceinline__ float gate_unit(const Activation& activation) {
+  return activation.kind == kBounded ? kLog2E * activation.lower_bound : kLog2E;
+}
+
 template <int kTokens>
 struct ChannelGates {
   Quad tokens[kTokens];
-  float unit = kLog2E;  // once they are activated, a token's log decay in base 2 is this times its entry
+  float unit;
 
   ChannelGates() = default;
   __device__ __forceinline__ explicit ChannelGates(const Quad& only) : tokens{only} {}
@@ -30,9 +35,9 @@ struct ChannelGates {
 
   // `rate` is exp(A_log).
   __device__ __forceinline__ void activate(Activation activation, float rate, const Quad& bias) {
+    unit = gate_unit(activation);
     if (activation.kind == kBounded) {
       const float slope = -kLog2E * rate;
-      unit *= activation.lower_bound;
       replace([&](float g, int, int c) { return ptx::reciprocal(1.0f + ptx::exp2(g * slope + bias.at[c] * slope)); });
     } else if (activation.kind == kSoftplus) {
       activation.kind = kSoftplus;  // a constant, so that the loop has no branch

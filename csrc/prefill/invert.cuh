@@ -133,7 +133,7 @@ __device__ __forceinline__ void invert(Triangles& triangles, ptx::Barrier& diago
 // With several chunks in flight, the first warp is a chunk ahead of the other two.
 template <typename Config>
 __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
-  for (Turn<Config> turn = {0};; ++turn.count) {
+  for (Turn<Config> turn = Turn<Config>::first_own();; turn.count += Config::kClusterBlocks) {
     const uint32_t stage = turn.stage();
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
     shared.coupled[stage].wait(turn.phase());

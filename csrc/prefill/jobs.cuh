@@ -29,7 +29,9 @@ struct alignas(16) Job {
   int split_head;   // its index in `rejected`
 };
 
-// What a block has to do. One thread writes it, before the roles start.
+constexpr int kOrdersThread = 32;
+
+// What a block has to do. That thread writes it, before the roles start.
 struct Orders {
   Share share;
   int warm_up_chunks;

@@ -12,68 +12,28 @@ namespace pla::prefill {
 constexpr int kJoinThreads = 32 * kStateWarps;
 constexpr int kJoinStages = 3;
 
-// Each warp's tile, as it lies in its lanes' registers.
-struct Slice {
-  uint4 high[kStateWarps][32], low[kStateWarps][32];
-};
-
 struct JoinShared {
   SavedState matrices[kJoinStages];
-  Slice slices[2];
+  SavedRows slices[2];
   int2 chains[kMostBlocks];  // the first and the last slot of each split that has a map
   int chain_count;
   ptx::Barrier loaded[kJoinStages];
-};
-
-// A warp's tile of a slice.
-struct SliceTile {
-  alignas(8) float values[8];
-
-  __device__ __forceinline__ static float2& pair(SavedState& state, int first_row, int i) {
-    return reinterpret_cast<float2&>(state[first_row + tile_row(i)][threadIdx.x / 32 * kTile + tile_column(i)]);
-  }
-
-  __device__ __forceinline__ void load(SavedState& state, int first_row) {
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) reinterpret_cast<float2&>(values[i]) = pair(state, first_row, i);
-  }
-
-  __device__ __forceinline__ void store(SavedState& state, int first_row) const {
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) pair(state, first_row, i) = {values[i], values[i + 1]};
-  }
-
-  __device__ __forceinline__ void share(Slice& slice) const {
-    const SplitFragment split = split_tile<nv_bfloat16>(values);
-    slice.high[threadIdx.x / 32][lane_index()] = bit_cast<uint4>(split.high);
-    slice.low[threadIdx.x / 32][lane_index()] = bit_cast<uint4>(split.low);
-  }
 };
 
 // A warp's 16 columns of M.
 struct MapColumns {
   SplitFragment tiles[kHeadTiles];
 
-  __device__ __forceinline__ explicit MapColumns(const SavedState& matrix) {
-    const float* const corner = &matrix[tile_column(0)][threadIdx.x / 32 * kTile + tile_row(0)];
+  __device__ __forceinline__ MapColumns(const SavedState& matrix, int warp) {
 #pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      float entries[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        entries[i] = corner[(tile * kTile + i % 2 + i / 2 % 2 * 8) * std::extent_v<SavedState, 1> + i / 4 * 8];
-      tiles[tile] = split_tile<nv_bfloat16>(entries);
-    }
+    for (int tile = 0; tile < kHeadTiles; ++tile) tiles[tile] = matrix[tile][warp].read<SplitFragment>();
   }
 
-  __device__ __forceinline__ SliceTile apply(const Slice& slice, SliceTile offset) const {
+  __device__ __forceinline__ FloatTile apply(const SavedRows& slice, FloatTile offset) const {
     float sums[2][8] = {};
 #pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      const SplitFragment rows = {bit_cast<Fragment>(slice.high[tile][lane_index()]),
-                                  bit_cast<Fragment>(slice.low[tile][lane_index()])};
-      multiply_add<nv_bfloat16>(sums[tile % 2], rows, tiles[tile]);
-    }
+    for (int tile = 0; tile < kHeadTiles; ++tile)
+      multiply_add<nv_bfloat16>(sums[tile % 2], slice[tile].read<SplitFragment>(), tiles[tile]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) offset.values[i] += sums[0][i] + sums[1][i];
     return offset;
@@ -144,18 +104,20 @@ __device__ __forceinline__ void join(const Params& params, const Share& share, J
   };
   for (int stage = 0; stage < kJoinStages; ++stage) request(stage);
 
-  SliceTile tile, offset;
+  const int warp = warp_index();
+  FloatTile tile;
   for (uint32_t count = 0; !current.done(); ++count, current.advance(params.slots)) {
-    const int first_row = current.item % kStateWarps * kTile, stage = count % kJoinStages;
-    if (current.slot == current.chain.x) tile.load(state(kMapMatrix, current.chain.y), first_row);
-    offset.load(state(kMapOffset, current.slot), first_row);
+    const int slice = current.item % kStateWarps, stage = count % kJoinStages;
+    if (current.slot == current.chain.x) tile = state(kMapMatrix, current.chain.y)[slice][warp].read<FloatTile>();
+    SavedTile& result = state(kMapOffset, current.slot)[slice][warp];
+    const FloatTile offset = result.read<FloatTile>();
+    shared.slices[count % 2][warp].write(split_tile<nv_bfloat16>(tile.values));
     shared.loaded[stage].wait(count / kJoinStages % 2);
-    const MapColumns columns(shared.matrices[stage]);
-    tile.share(shared.slices[count % 2]);
+    const MapColumns columns(shared.matrices[stage], warp);
     ptx::sync_threads(kFirstPrepareBarrier, kJoinThreads);
     request(stage);
     tile = columns.apply(shared.slices[count % 2], offset);
-    tile.store(state(kMapOffset, current.slot), first_row);
+    result.write(tile);
   }
 }
 

@@ -38,6 +38,7 @@
 #include <algorithm>
 
 #include "common/shared_limit.cuh"
+#include "prefill/activate.cuh"
 #include "prefill/invert.cuh"
 #include "prefill/join.cuh"
 #include "prefill/load.cuh"
@@ -62,11 +63,15 @@ __device__ __forceinline__ void set_up(const Params& params, Shared<Config>& sha
   }
   if (threadIdx.x < Config::kStages) shared.init_barriers(threadIdx.x);
   ptx::fence_async_proxy();
+  if constexpr (Config::kPaired) {
+    ptx::fence_barrier_init();
+    ptx::cluster_arrive();
+  }
 }
 
 template <typename Config>
-__device__ __forceinline__ void run_roles(const Params& params, const Orders& orders, Shared<Config>& shared) {
-  if (threadIdx.x == 32) shared.orders = orders;
+__device__ __forceinline__ void run_roles(const Params& params, Shared<Config>& shared) {
+  if constexpr (Config::kPaired) ptx::cluster_wait();
   __syncthreads();
 
   const int group = warp_index() / kGroupWarps, warp = warp_index() % kGroupWarps;
@@ -79,9 +84,15 @@ __device__ __forceinline__ void run_roles(const Params& params, const Orders& or
       ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
       run_prepare(params, shared, group - 1);
     }
+  } else if (Config::kPaired && group == Config::kPrepareGroups + 1) {
+    if constexpr (Config::kPaired) {
+      ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
+      if (warp == 1) run_store(params, shared);
+      else if (warp == 2) run_send(shared);
+    }
   } else {
     ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
-    run_scan(params, shared, group - 1 - Config::kPrepareGroups, warp);
+    run_scan(params, shared, group - (Config::kGroups - Config::kScanGroups), warp);
   }
 }
 
@@ -98,17 +109,17 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
     if (!share.half_heads) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
   }
 
-  Orders orders = orders_in_turn<Config>(call);
   if (Config::kPlanned && call.workspace) {
-    if (!take_orders<Config>(orders, params, &shared.values, [&] { set_up(params, shared); })) return;
+    if (!take_orders(shared, params, [&] { set_up(params, shared); })) return;
   } else {
     set_up(params, shared);
+    if (threadIdx.x == kOrdersThread) shared.orders = orders_in_turn<Config>(call);
     ptx::wait_for_earlier_kernels();
     // Not where the next call would begin with a plan or records, whose blocks would crowd onto the few free
     // multiprocessors.
     if (!call.workspace && !Config::kLoadsRecords) ptx::release_dependents();
   }
-  run_roles<Config>(params, orders, shared);
+  run_roles<Config>(params, shared);
 }
 
 // The kernels of one call. Each may start early, and waits for the one before by itself.
@@ -119,13 +130,16 @@ class Chain {
   Chain(Params& params, cudaStream_t stream) : params_(params), stream_(stream) {}
 
   template <auto kKernel, int kSharedBytes = 0>
-  void launch(int blocks, int threads) {
+  void launch(int blocks, int threads, unsigned cluster_blocks = 1) {
     static_assert(kSharedBytes <= 227 * 1024);
     if (!error && kSharedBytes) error = raise_shared_memory_limit<kSharedBytes, kKernel>();
     if (error) return;
-    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes, stream_, &early, 1};
+    cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {.id = cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes,
+                                       stream_,      attributes,    cluster_blocks > 1 ? 2u : 1u};
     void* arguments[] = {&params_};
     error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments);
   }
@@ -147,7 +161,8 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   };
   const auto half_heads = [&](int blocks) {
     constexpr int kSharedBytes = std::max(sizeof(Shared<HalfHeads>), sizeof(JoinShared));
-    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads);
+    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks + blocks % 2, HalfHeads::kThreads,
+                                                          HalfHeads::kClusterBlocks);
   };
   const auto records = [&] {
     if constexpr (HalfHeads::kLoadsRecords) {
@@ -203,9 +218,6 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                    .group = static_cast<uint32_t>(call.value_heads / call.heads),
                    .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
                    .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype),
-                   .saved_states = {call.workspace,
-                                    kFloat32,
-                                    {sizeof(SavedState) / sizeof(float), 0, std::extent_v<SavedState, 1>, 1}},
                    .teams = static_cast<uint32_t>(call.value_heads / call.team),
                    .slots = static_cast<uint32_t>(std::min(call.multiprocessors, kMostBlocks) / call.team)};
 

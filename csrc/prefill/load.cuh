@@ -1,6 +1,7 @@
 // The load role, one warp: walks the schedule, moves every tile with TMA, and activates and sums the gates.
 #pragma once
 
+#include "prefill/pair.cuh"
 #include "prefill/schedule.cuh"
 #include "prefill/token_gates.cuh"
 #include "prefill/transfers.cuh"
@@ -13,7 +14,7 @@ template <typename Config>
 struct Supplier {
   ChunkGates<Config::kRule == kGdn> gates;
 
-  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule) {
+  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule, Turn<Config>) {
     const Chunk& chunk = schedule.chunk;
     if (chunk.flags & Chunk::kFirst) [[unlikely]]
       gates.open(params.call, schedule.token, chunk.box.head);
@@ -38,29 +39,65 @@ struct Supplier {
 };
 
 template <typename Config>
+  requires Config::kPaired
+struct Supplier<Config> {
+  ChunkGates<true> gates;
+
+  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule,
+                                             Turn<Config> turn) {
+    const Chunk& chunk = schedule.chunk;
+    if (chunk.flags & Chunk::kFirst) [[unlikely]]
+      gates.open(params.call, schedule.token, chunk.box.head);
+    if (!turn.is_own()) return gates.skip(params);
+    gates.fetch(params, chunk.box.length());
+    // A stage's round trip bounds a pair, so it must not include one to DRAM.
+    if (chunk.length && ptx::elect_one()) prefetch_tiles(params, chunk.box, schedule.key_head);
+  }
+
+  __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
+                                         Turn<Config> turn, Box) {
+    const Chunk& chunk = schedule.chunk;
+    ptx::Barrier& loaded = shared.loaded[turn.stage()];
+    if (turn.is_own()) {
+      shared.other_scanned[turn.stage() / 2].wait(turn.phase() ^ 1);
+      if (chunk.length && ptx::elect_one())
+        request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, true, loaded);
+      gates.publish(params, shared.ring.coefficients(turn));
+    } else {
+      expect_chunk(shared, turn);
+    }
+    loaded.arrive_as_warp();
+    if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
+  }
+};
+
+template <typename Config>
   requires Config::kMakesRecords
 struct Supplier<Config> {
-  __device__ __forceinline__ void look_ahead(const Params&, const Schedule<Config>&) {}
+  __device__ __forceinline__ void look_ahead(const Params&, const Schedule<Config>&, Turn<Config>) {}
 
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
                                          Turn<Config> turn, Box finished) {
     const Chunk& chunk = schedule.chunk;
-    ptx::Barrier& loaded = shared.loaded[turn.stage()];
-    if (chunk.length && ptx::elect_one()) {
-      request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
-#pragma unroll 1
-      for (int panel = 0; panel < gate_panels(params); ++panel)
-        ptx::tma_prefetch_l2(params.g_map, chunk.box.panel(panel));
-    }
+    const Turn<Config> previous = {turn.count - 1};
+    ptx::Barrier &loaded = shared.loaded[turn.stage()], &gates_loaded = shared.ring.gates_loaded[turn.stage()];
     store_output(params, shared, turn, finished);
-    request_values(params, shared, turn);
-    const GateRequest gates(params, chunk.box);
-    if (turn.count > 0) {
-      const Turn<Config> previous = {turn.count - 1};
-      shared.coupled[previous.stage()].wait(previous.phase());  // the gates' space is free
-    }
-    if (chunk.length) gates.deliver(shared.ring.space.tiles.g, shared.ring.space.terms, loaded);
+    if (chunk.length && ptx::elect_one())
+      request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
     loaded.arrive_as_warp();
+    const GateRequest gates(params, chunk.box, chunk.flags & Chunk::kFirst);
+    if (turn.count) {
+      ptx::tma_wait_store_reads();
+      shared.ring.stored[previous.stage()].arrive_as_warp();
+      shared.ring.gates_taken[previous.stage()].wait(previous.phase());
+    }
+    if (chunk.length) gates.deliver(shared.ring.g, shared.ring.terms, gates_loaded);
+    gates_loaded.arrive_as_warp();
+    if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
+    if (turn.count) {
+      shared.coupled[previous.stage()].wait(previous.phase());
+      request_values(params, shared, previous);
+    }
   }
 };
 
@@ -69,7 +106,7 @@ template <typename Config>
 struct Supplier<Config> {
   const Record* record;
 
-  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule) {
+  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule, Turn<Config>) {
     const Chunk& chunk = schedule.chunk;
     const int64_t index = record_index(schedule.job().sequence, schedule.token);
     record = static_cast<const Record*>(params.call.records) + (index * params.call.value_heads + chunk.box.head);
@@ -89,17 +126,15 @@ struct Supplier<Config> {
   }
 };
 
-// After the job's first chunk, which is needed sooner. It pays only for KDA, whose short ring hides less of the load.
+// One chunk before the scan loads it. Any earlier, it holds up tiles that are needed sooner.
 template <typename Config>
-__device__ __forceinline__ void prefetch_source(const Params& params, const Job& job) {
+__device__ __forceinline__ void prefetch_state(const Params& params, const Chunk& chunk) {
   const View<4>& pool = params.call.initial.pool;
-  if (job.source.kind != Endpoint::kPool || pool.stride[2] * pool.stride[3] != kHeadDim) return;
+  if (chunk.initial_row == kNoRow || pool.stride[2] * pool.stride[3] != kHeadDim) return;
   const char* head =
-      static_cast<char*>(float_address(pool, job.source.index * pool.stride[0] + job.head * pool.stride[1]));
+      static_cast<char*>(float_address(pool, chunk.initial_row * pool.stride[0] + chunk.box.head * pool.stride[1]));
   const int bytes = kHeadDim * kHeadDim * float_bytes(pool.dtype) / Config::kBlocksPerHead;
-#pragma unroll 4
-  for (int line = lane_index() * 128; line < bytes; line += 32 * 128)
-    ptx::prefetch_l2(head + job.first_panel * bytes + line);
+  if (ptx::elect_one()) ptx::prefetch_l2(head + chunk.box.first_panel * bytes, bytes);
 }
 
 // Each turn retires the chunk in its stage, and puts the next one there.
@@ -110,7 +145,7 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
   for (Turn<Config> turn = {0};; ++turn.count) {
     schedule.advance(params);
     const Chunk& chunk = schedule.chunk;
-    supplier.look_ahead(params, schedule);
+    supplier.look_ahead(params, schedule, turn);
 
     Box finished = box_at(0, 0, 0, 0);
     if (turn.count >= Config::kStages) {
@@ -121,8 +156,11 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     }
     if (ptx::elect_one()) shared.chunk[turn.stage()] = chunk;
     supplier.supply(params, schedule, shared, turn, finished);
-    if (Config::kRule == kKda && chunk.flags & Chunk::kFirst) [[unlikely]]
-      prefetch_source<Config>(params, schedule.job());
+    if (turn.count >= Config::kStages - 1) {
+      const Chunk& soon = shared.chunk[(turn.count - (Config::kStages - 2)) % Config::kStages];
+      if (soon.flags & Chunk::kFirst) [[unlikely]]
+        prefetch_state<Config>(params, soon);
+    }
   }
   ptx::tma_wait_store_reads();
 }

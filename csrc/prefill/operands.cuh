@@ -22,7 +22,7 @@ constexpr int kReadoutLift = 14;
 
 // Named barriers.
 constexpr int kInvertBarrier = 1;
-constexpr int kFirstPrepareBarrier = 2;
+constexpr int kFirstPrepareBarrier = 2, kSecondPrepareBarrier = 3;
 
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = 32 * kGroupWarps;
@@ -137,10 +137,11 @@ struct alignas(16) GateTerms {
 
 // KDA's decays are in its tiles, and so not in these.
 struct RecordCoefficients {
-  PerToken value;                       // beta a
-  PerToken prediction;                  // beta a^2
-  PerToken output;                      // z
-  PerToken channel_decay[kHeadPanels];  // over the whole chunk
+  PerToken value;                        // beta a
+  PerToken prediction;                   // beta a^2
+  PerToken output;                       // z
+  PerToken channel_decay[kHeadPanels];   // over the whole chunk
+  uint32_t shrinks[kStrips][2][kStrip];  // of the keys and the queries, while the record is made
 };
 
 // All that the KDA scan needs of a chunk besides the values. In scratch memory it has the same bytes.

@@ -16,7 +16,7 @@ __device__ __forceinline__ Orders orders_in_turn(const PrefillArguments& call) {
 
 // Called by the whole block. False if it has nothing to do. Otherwise it has called `set_up`, before any wait.
 template <typename Config>
-__device__ __forceinline__ bool take_orders(Orders& orders, const Params& params, void* spare_shared, auto set_up) {
+__device__ __forceinline__ bool take_orders(Shared<Config>& shared, const Params& params, auto set_up) {
   const PrefillArguments& call = params.call;
   const Workspace& workspace = params.workspace();
   const int slot = blockIdx.x / call.team, member = blockIdx.x % call.team;
@@ -24,20 +24,20 @@ __device__ __forceinline__ bool take_orders(Orders& orders, const Params& params
   if (params.pass == 0) {
     set_up();
     ptx::wait_for_earlier_kernels();
+    if (!call.batch_invariant) ptx::release_dependents();
   }
-  orders = {read_plan(workspace.shares[params.pass][slot]), 0, -1};
-  const Share& share = orders.share;
+  const Share share = read_plan(workspace.shares[params.pass][slot]);
+  if (threadIdx.x == kOrdersThread) shared.orders = {share, 0, -1};
   const bool has_segment = share.end.part < 0;
   if (params.pass == 0) {
-    if (!call.batch_invariant) ptx::release_dependents();
-    if (has_segment) {
-      const Split& split = share.last;
-      orders.warm_up_chunks = count_warm_up_chunks<Config::kRule, Config::kThreads / 32>(
-          params, split.begin, split.team_index * call.team + member,
-          split.first_chunks + ~share.end.part * split.segment_chunks, spare_shared);
-      ptx::fence_async_proxy();  // TMA writes there next
-    }
-    return !share.half_heads;
+    if (!has_segment) return !share.half_heads;
+    const Split& split = share.last;
+    const int chunks = count_warm_up_chunks<Config::kRule, Config::kThreads / 32>(
+        params, split.begin, split.team_index * call.team + member,
+        split.first_chunks + ~share.end.part * split.segment_chunks, &shared.ring);
+    if (threadIdx.x == kOrdersThread) shared.orders.warm_up_chunks = chunks;
+    ptx::fence_async_proxy();  // TMA writes there next
+    return true;
   }
 
   // The last slots are the likeliest to have no segment.
@@ -46,8 +46,9 @@ __device__ __forceinline__ bool take_orders(Orders& orders, const Params& params
   if (has_segment || may_redo) set_up();
   // One block always waits, so that the stream's next kernel does.
   if (has_segment || may_redo || blockIdx.x == gridDim.x - 1) ptx::wait_for_earlier_kernels();
-  if (may_redo && __ldcg(&workspace.rejected[redone * call.team + member])) orders.redone_split = redone;
-  return has_segment || orders.redone_split >= 0;
+  const bool redoes = may_redo && __ldcg(&workspace.rejected[redone * call.team + member]);
+  if (redoes && threadIdx.x == kOrdersThread) shared.orders.redone_split = redone;
+  return has_segment || redoes;
 }
 
 }  // namespace pla::prefill

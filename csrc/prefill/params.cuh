@@ -17,9 +17,8 @@ struct Params {
   float scale;
   uint32_t group;  // value heads for each key head
   int64_t g_token_bytes, beta_token_bytes;
-  View<4> saved_states;  // those of the workspace, as a pool
-  uint32_t teams;        // that a sequence's value heads make
-  uint32_t slots;        // teams of blocks in the scan's grid
+  uint32_t teams;  // that a sequence's value heads make
+  uint32_t slots;  // teams of blocks in the scan's grid
   int pass;
 
   __device__ __forceinline__ Workspace& workspace() const { return *static_cast<Workspace*>(call.workspace); }

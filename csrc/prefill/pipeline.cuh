@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "prefill/decay_tables.cuh"
 #include "prefill/jobs.cuh"
 #include "prefill/record_space.cuh"
 #include "ptx/wgmma.cuh"
@@ -12,8 +13,8 @@ namespace pla::prefill {
 constexpr int kInvertWarps = kGroupWarps - 1;
 constexpr int kValueStages = 2;
 
-// A block that scans half a head has a warpgroup to spare, and prepares two chunks at a time with it.
-// KDA's preparation needs more registers than a role could have: the scan's own warps do it, or another kernel.
+// The two blocks that scan the halves of a head are a cluster, and take turns to prepare its chunks.
+// Most of KDA's preparation needs more registers than a role could have: the scan's own warps do it, or another kernel.
 template <Rule kRule_, typename Element_, int kScanGroups_>
 struct Config {
   using Element = Element_;
@@ -21,22 +22,22 @@ struct Config {
   static constexpr int kScanGroups = kScanGroups_;
   static constexpr bool kPlanned = kScanGroups == 2;  // it can follow a plan
   static constexpr bool kMakesRecords = kRule == kKda && kScanGroups == 2;
-  // Whether silent chunks have code of their own. KDA's two copies would drive each other out of the instruction cache.
-  static constexpr bool kSkipsOutputs = kPlanned && kRule != kKda;
   static constexpr bool kLoadsRecords = kRule == kKda && !kMakesRecords;
+  static constexpr bool kPaired = kRule == kGdn && kScanGroups == 1;
   static constexpr bool kInverts = kRule == kGdn || kMakesRecords;
-  static constexpr int kPrepareGroups = kRule == kKda ? 0 : 3 - kScanGroups;
-  static constexpr int kGroups = 1 + kPrepareGroups + kScanGroups;
+  static constexpr int kPrepareGroups = kLoadsRecords ? 0 : kPaired ? 1 : 3 - kScanGroups;
+  static constexpr int kGroups = 1 + kPrepareGroups + kPaired + kScanGroups;
   static constexpr int kThreads = kGroups * kGroupThreads;
   static constexpr int kBlocksPerHead = kHeadPanels / kScanGroups;
+  static constexpr int kClusterBlocks = kPaired ? kBlocksPerHead : 1;
   static constexpr int kStages = kRule == kKda ? 2 : 4;
-  static constexpr int kTriangleStages = kPrepareGroups + 2;  // the load role needs none
+  static constexpr int kTriangleStages = kScanGroups == 1 ? kStages : kStages - 1;  // the load role needs none
 
-  static constexpr int kLaunchRegisters = kRule == kKda ? 168 : 128;
-  static constexpr int kLoadRegisters = kScanGroups == 2 ? 64 : 72;  // and for the invert role beside it
-  static constexpr int kPrepareRegisters = kScanGroups == 1 ? 112 : 96;
+  static constexpr int kLaunchRegisters = kGroups < 4 ? 168 : 128;
+  static constexpr int kLoadRegisters = kScanGroups == 1 ? 72 : kInverts ? 64 : 48;  // with the invert role beside it
+  static constexpr int kPrepareRegisters = kRule == kKda ? 48 : kScanGroups == 1 ? 112 : 96;
   static constexpr int kRegistersLeft =
-      kGroups * kLaunchRegisters - kLoadRegisters - kPrepareGroups * kPrepareRegisters;
+      kGroups * kLaunchRegisters - (1 + kPaired) * kLoadRegisters - kPrepareGroups * kPrepareRegisters;
   static constexpr int kScanRegisters = std::min(kRegistersLeft / kScanGroups / 8 * 8, 240);
 };
 
@@ -47,6 +48,7 @@ struct alignas(16) Chunk {
   Box box;  // of the tokens to load
   int flags;
   int length, end;
+  int initial_row;  // of the pool, for a first chunk whose state comes from there
 
   __device__ __forceinline__ bool has_output() const { return !(flags & kSilent); }
   __device__ __forceinline__ bool has_values() const { return length && !(flags & kNoValues); }
@@ -61,19 +63,25 @@ template <typename Config>
 struct Turn {
   uint32_t count;
 
+  // The first whose chunk this block prepares. Every kClusterBlocks-th follows.
+  __device__ __forceinline__ static Turn first_own() { return {blockIdx.x % Config::kClusterBlocks}; }
+  __device__ __forceinline__ bool is_own() const { return count % Config::kClusterBlocks == first_own().count; }
+
   __device__ __forceinline__ uint32_t stage() const { return count % Config::kStages; }
   __device__ __forceinline__ uint32_t phase() const { return count / Config::kStages % 2; }
   __device__ __forceinline__ uint32_t value_stage() const { return count % kValueStages; }
   __device__ __forceinline__ uint32_t value_phase() const { return count / kValueStages % 2; }
 };
 
-// The operands of the chunks in flight.
+// The operands of the chunks in flight. A chunk's output overwrites its values.
 template <typename Config>
 struct Ring {
+  Panel value_ring[kValueStages][Config::kScanGroups];
   KeysAndQueries keys_and_queries[Config::kStages];
   Triangles triangle_ring[Config::kTriangleStages];
   Coefficients coefficient_ring[Config::kStages];
 
+  __device__ __forceinline__ Panel* values(Turn<Config> turn) { return value_ring[turn.value_stage()]; }
   __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return keys_and_queries[turn.stage()]; }
   __device__ __forceinline__ KeysAndQueries& update(Turn<Config> turn) { return readout(turn); }
   __device__ __forceinline__ Coefficients& coefficients(Turn<Config> turn) { return coefficient_ring[turn.stage()]; }
@@ -82,15 +90,19 @@ struct Ring {
   }
 };
 
-// Only the inputs arrive while the previous chunk is scanned, and only its coefficients are read while the next is
-// begun.
+// A chunk has the space to itself, from when its record is made until it has been scanned.
 template <typename Config>
   requires Config::kMakesRecords
 struct Ring<Config> {
   KeysAndQueries readouts[Config::kStages];
+  GateTiles g;
   RecordSpace space;
+  DecayTables tables;
   RecordCoefficients coefficient_ring[Config::kStages];
+  GateTerms terms;
+  ptx::Barrier gates_loaded[Config::kStages], gates_taken[Config::kStages], stored[Config::kStages];
 
+  __device__ __forceinline__ Panel* values(Turn<Config>) { return space.end.values[1]; }
   __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return readouts[turn.stage()]; }
   __device__ __forceinline__ KeysAndQueries& update(Turn<Config>) { return space.tiles.update; }
   __device__ __forceinline__ auto& coefficients(Turn<Config> turn) { return coefficient_ring[turn.stage()]; }
@@ -100,8 +112,10 @@ struct Ring<Config> {
 template <typename Config>
   requires Config::kLoadsRecords
 struct Ring<Config> {
+  Panel value_ring[kValueStages][Config::kScanGroups];
   Record records[Config::kStages];
 
+  __device__ __forceinline__ Panel* values(Turn<Config> turn) { return value_ring[turn.value_stage()]; }
   __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return records[turn.stage()].readout; }
   __device__ __forceinline__ KeysAndQueries& update(Turn<Config> turn) { return records[turn.stage()].update; }
   __device__ __forceinline__ auto& coefficients(Turn<Config> turn) { return records[turn.stage()].coefficients; }
@@ -112,26 +126,33 @@ template <typename Config>
 struct Shared {
   static constexpr int kStages = Config::kStages;
 
-  Panel values[kValueStages][Config::kScanGroups];  // each is overwritten by its chunk's output
   Ring<Config> ring;
   Chunk chunk[kStages];
   Job job_ring[2 * kStages];  // one for each stage, one that is being stored, and one that is being opened
   Orders orders;
 
   ptx::Barrier loaded[kStages], coupled[kStages], prepared[kStages], inverted[kStages], scanned[kStages];
-  ptx::Barrier diagonal_inverted[kStages], values_loaded[kValueStages];
+  ptx::Barrier diagonal_inverted[kStages], values_loaded[kValueStages], other_scanned[kStages / 2];
 
   __device__ __forceinline__ Job& job(uint32_t count) { return job_ring[count % (2 * kStages)]; }
 
   // By the first kStages threads.
-  __device__ __forceinline__ void init_barriers(int stage) {
+  __device__ __forceinline__ void init_barriers(uint32_t stage) {
     loaded[stage].init(1);
     coupled[stage].init(Config::kMakesRecords ? kStrips : kGroupWarps);
-    prepared[stage].init(Config::kLoadsRecords ? 1 : kGroupWarps);
-    inverted[stage].init(Config::kMakesRecords ? kInvertWarps + kStrips : Config::kInverts ? kInvertWarps : 1);
     diagonal_inverted[stage].init(1);
+    // The load role stands in for the roles of another kernel or block.
+    const bool arrives_ready = Config::kLoadsRecords || !Turn<Config>{stage}.is_own();
+    prepared[stage].init(arrives_ready ? 1 : kGroupWarps);
+    inverted[stage].init(arrives_ready ? 1 : kInvertWarps + Config::kMakesRecords * kStrips);
     scanned[stage].init(kGroupWarps * Config::kScanGroups);
+    if (Config::kPaired && !arrives_ready) other_scanned[stage / 2].init(1);
     if (stage < kValueStages) values_loaded[stage].init(1);
+    if constexpr (Config::kMakesRecords) {
+      ring.gates_loaded[stage].init(1);
+      ring.gates_taken[stage].init(kStrips);
+      ring.stored[stage].init(1);
+    }
   }
 };
 

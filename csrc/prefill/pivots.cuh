@@ -87,9 +87,10 @@ struct StripProducts {
       const Fragment rows = load_stacked(keys, to_queries, tile);
       ptx::mma<half>(sums, rows, rows.quarter[0], rows.quarter[2]);
     }
+    const uint32_t lane = ptx::opaque(lane_index());
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = tile_row(0), column = tile_column(i), distance = row ^ column;
+      const int row = tile_row(0, lane), column = tile_column(i, lane), distance = row ^ column;
       if (block ? row > column && distance / block == 1 : distance == 0) blocks[0][i] = sums[i];
     }
   }
@@ -116,7 +117,6 @@ struct StripProducts {
 // The decay of a lane's channels over the rest of the chunk.
 struct Surroundings {
   float2 before = {1.0f, 1.0f}, after = {1.0f, 1.0f};
-  float2 log_total;  // over all of it
 };
 
 // Adds one panel at all six levels. All eight warps call it, with the sum of their strip's log decays.
@@ -138,7 +138,7 @@ __device__ __forceinline__ Surroundings add_levels(StripProducts& products, Deca
     strip.double_blocks(block);
   }
 
-  Surroundings around = {.log_total = log_decay};
+  Surroundings around;
 #pragma unroll
   for (int level = 0; level < kStripLevels; ++level) {
     const int span = 1 << level;
@@ -152,7 +152,6 @@ __device__ __forceinline__ Surroundings add_levels(StripProducts& products, Deca
     float2 across = buffers.log_decays[panel][warp ^ span][lane_index()];
 #pragma unroll
     for (int d = span + 1; d < 2 * span; ++d) across = across + buffers.log_decays[panel][warp ^ d][lane_index()];
-    around.log_total = around.log_total + across;
     if (warp & span) {
       products.add_across(keys, sizeof(Strip), buffers.earlier[level], warp, span);
       __syncwarp();
@@ -166,20 +165,21 @@ __device__ __forceinline__ Surroundings add_levels(StripProducts& products, Deca
 
 // Takes the warp's strip of one panel, and leaves its keys and queries in fp16. Returns the sum of its log decays.
 template <typename Element>
-__device__ __forceinline__ float2 open_panel(DecayingStrip& strip, uint32_t keys, const RecordSpace& space, int panel,
-                                             int warp) {
+__device__ __forceinline__ float2 open_panel(DecayingStrip& strip, uint32_t keys,
+                                             const RecordCoefficients& coefficients, const GateTiles& log_decays,
+                                             int panel, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
   strip.query_rows = keys + sizeof(Panel);
 #pragma unroll
   for (int matrix = 1; matrix >= 0; --matrix) {
     load_pairs(strip.keys, keys + matrix * sizeof(Panel));
     store_pairs(keys + matrix * sizeof(Panel), [&](int t) {
-      return strip.keys[t] = shrunk_to_half<Element>(strip.keys[t], space.shrinks[warp][matrix][t]);
+      return strip.keys[t] = shrunk_to_half<Element>(strip.keys[t], coefficients.shrinks[warp][matrix][t]);
     });
   }
   __syncwarp();
 
-  const uint8_t* rows = space.tiles.g[2 * panel + lane / 16].bytes + warp * sizeof(Strip);
+  const uint8_t* rows = log_decays[2 * panel + lane / 16].bytes + warp * sizeof(Strip);
   float2 sum = {};
 #pragma unroll
   for (int t = 0; t < kStrip; ++t) {
@@ -208,27 +208,23 @@ __device__ __forceinline__ void store_update(KeysAndQueries& update, const Decay
 template <typename Element>
 __device__ __forceinline__ void make_by_pivots(const RecordParts& record, RecordSpace& space, const StripGates& gates,
                                                int warp) {
-  // The log decays take the gates' place, since a lane has other channels here.
+  // Through shared memory, since a lane has other channels here.
 #pragma unroll
-  for (int t = 0; t < kStrip; ++t) {
-    four_channels<Quad, sizeof(Panel)>(space.tiles.g[0].bytes + warp * sizeof(Strip), t, ptx::opaque(lane_index())) =
-        gates.tokens[t] * repeated(gates.unit);
-  }
+  for (int t = 0; t < kStrip; ++t)
+    four_gates(space.end.log_decays, warp, t, ptx::opaque(lane_index())) = gates.tokens[t] * repeated(gates.unit);
 
   StripProducts products;
 #pragma unroll 1
   for (int panel = 0; panel < kHeadPanels; ++panel) {
     DecayingStrip strip;
     const uint32_t keys = ptx::shared_address(key_strip(record.readout, warp)) + panel * KeysAndQueries::kPanelStride;
-    const float2 log_decay = open_panel<Element>(strip, keys, space, panel, warp);
+    const float2 log_decay = open_panel<Element>(strip, keys, record.coefficients, space.end.log_decays, panel, warp);
     products.add_within(keys, sizeof(Panel), 0);
     const Surroundings around = add_levels(products, strip, log_decay, space.tiles.pivots, panel, warp);
 
     const float lift = power_of_two(kReadoutLift);
     strip.store_later(keys, strip.query_rows, around.before * float2{lift, lift});
     store_update(record.update, strip, around.after, panel, warp);
-    if (warp == 0)
-      reinterpret_cast<float2&>(record.coefficients.channel_decay[panel][2 * lane_index()]) = exp2_of(around.log_total);
   }
   ptx::fence_async_proxy();
   meet_other_strips();

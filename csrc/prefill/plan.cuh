@@ -184,7 +184,7 @@ class Planner {
     if (row == kNoRow) return;
     State state;
     load_state(state, call_.initial.pool, row, index % call_.value_heads, first_channel);
-    store_as<float>(state, params_.saved_states, saved(params_, kInitial, 0, index).index, 0, first_channel);
+    save_state(state, params_.workspace().states[saved(params_, kInitial, 0, index).index][warp_index()]);
   }
 
   // A warm-up is extra work of its own length, and maps are extra work of a little more than the span.

@@ -55,7 +55,7 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
 }
 
 // Writes -A from K K^T, and P from K Q^T. The loop is rolled up, for the instruction cache.
-template <bool kCouplings, bool kScores>
+template <bool kCouplings>
 __device__ __forceinline__ void publish_triangles(float* key_products, float* query_products,
                                                   const Coefficients& coefficients, Triangles& triangles, int warp) {
   const uint32_t lane = ptx::opaque(lane_index());
@@ -68,7 +68,7 @@ __device__ __forceinline__ void publish_triangles(float* key_products, float* qu
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (kCouplings) couplings[i] = ptx::opaque(key_products[8 * from + i]);
-      if constexpr (kScores) scores[i] = ptx::opaque(query_products[8 * from + i]);
+      scores[i] = ptx::opaque(query_products[8 * from + i]);
     }
   };
   PerToken::Columns later = coefficients.later.columns(kChunkTiles - 1, lane);
@@ -79,7 +79,7 @@ __device__ __forceinline__ void publish_triangles(float* key_products, float* qu
     for (int i = 0; i < 8; ++i) {
       const float decay = ptx::exp2(later[i] - earlier[i / 2 % 2]);
       if constexpr (kCouplings) couplings[i] *= strengths[i] * decay;
-      if constexpr (kScores) scores[i] *= decay;
+      scores[i] *= decay;
     }
 
     const uint32_t address = column + tile * Triangles::kTileBytes;
@@ -92,12 +92,12 @@ __device__ __forceinline__ void publish_triangles(float* key_products, float* qu
         const int offset = i / 4 * Triangles::kStripBytes / sizeof(float) + i % 2 * kTile + i / 2 % 2 * 8;
         if (kCouplings && i / 2 != 1) diagonal[offset] = couplings[i];
       }
-      if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+      ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
       return;
     }
     later = coefficients.later.columns(tile - 1, lane);
     strengths = coefficients.strength.columns(tile - 1, lane);
-    if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+    ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
     if constexpr (kCouplings) {
       const SplitFragment split = split_tile(couplings);
       ptx::store_fragment<true>(address + Triangles::kInverseHigh, split.high);
@@ -109,9 +109,9 @@ __device__ __forceinline__ void publish_triangles(float* key_products, float* qu
   }
 }
 
-template <typename Config, bool kOutputs>
+template <typename Config>
 __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& shared, Turn<Config> turn, uint32_t group,
-                                        int warp) {
+                                        int warp, bool has_output) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning;
   KeysAndQueries& tiles = shared.ring.readout(turn);
@@ -120,7 +120,7 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
   const uint32_t lane = ptx::opaque(lane_index()), token = warp * kTile + lane % kTile;
 
   float query_norm = 0.5f;
-  if constexpr (kOutputs) {
+  if (has_output) {
     float products[kChunk / 2];
     multiply<Element>(products, queries, queries);
     query_norm = squared_norm(products, warp, lane);
@@ -128,7 +128,7 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
     coefficients.output[token] = query_norm;
     __syncwarp();
   }
-  float products[kOutputs ? kChunk : kChunk / 2];
+  float products[kChunk];
   multiply<Element>(products, keys, keys);
   const float key_norm = squared_norm(products, warp, lane);
   if (lane < kTile) publish_coefficients<Element>(coefficients, params, token, key_norm, query_norm);
@@ -137,20 +137,20 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
     const Turn<Config> previous = {turn.count - Config::kTriangleStages};
     shared.scanned[previous.stage()].wait(previous.phase());
   }
-  ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
-  if constexpr (kDelta || kOutputs)
-    publish_triangles<kDelta, kOutputs>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn),
-                                        warp);
+  ptx::sync_threads(kFirstPrepareBarrier + (Config::kPrepareGroups > 1 ? group : 0), kGroupThreads);
+  publish_triangles<kDelta>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn), warp);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Element, kOutputs>(tiles, coefficients, warp);
+  convert_rows<Element>(tiles, coefficients, warp, has_output);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }
 
 template <typename Config>
+  requires(Config::kRule != kKda)
 __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>& shared, uint32_t group) {
-  for (Turn<Config> turn = {group};; turn.count += Config::kPrepareGroups) {
+  for (Turn<Config> turn = {Turn<Config>::first_own().count + group * Config::kClusterBlocks};;
+       turn.count += Config::kPrepareGroups * Config::kClusterBlocks) {
     shared.loaded[turn.stage()].wait(turn.phase());
     const int flags = uniform(shared.chunk[turn.stage()].flags);
     if (flags & Chunk::kEnd) {
@@ -158,8 +158,7 @@ __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>
       return;
     }
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32 % kGroupWarps;
-    if (Config::kSkipsOutputs && flags & Chunk::kSilent) prepare<Config, false>(params, shared, turn, group, warp);
-    else prepare<Config, true>(params, shared, turn, group, warp);
+    prepare(params, shared, turn, group, warp, !Config::kPlanned || !(flags & Chunk::kSilent));
   }
 }
 

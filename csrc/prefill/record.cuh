@@ -32,12 +32,12 @@ __device__ __forceinline__ float strip_norms(KeysAndQueries& tiles, int warp) {
 }
 
 template <typename Element>
-__device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, RecordSpace& space,
+__device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, const GateTerms& terms,
                                               const Params& params, float squared_norm, int warp) {
   const uint32_t lane = ptx::opaque(lane_index()), token = warp * kStrip + lane % kStrip;
   const RowScale<Element> row(squared_norm, params.call.normalize_qk);
-  const float value = space.terms.beta[token] * row.factor;
-  if (lane < 2 * kStrip) space.shrinks[warp][lane / kStrip][lane % kStrip] = row.shrink();
+  const float value = terms.beta[token] * row.factor;
+  if (lane < 2 * kStrip) coefficients.shrinks[warp][lane / kStrip][lane % kStrip] = row.shrink();
   if (lane < kStrip) {
     coefficients.value[token] = value;
     coefficients.prediction[token] = value * row.factor * power_of_two(-kReadoutLift);
@@ -46,44 +46,32 @@ __device__ __forceinline__ void publish_norms(RecordCoefficients& coefficients, 
   }
 }
 
-// All that a warp can do alone, which it may do while the previous chunk is still scanned.
-template <typename Element>
-__device__ __forceinline__ StripGates begin_record(KeysAndQueries& tiles, RecordCoefficients& coefficients,
-                                                   GateTiles& g, const Params& params, RecordSpace& space, int warp) {
+// Some tokens of a strip, from `first` on, with their gates activated.
+template <int kTokens>
+__device__ __forceinline__ ChannelGates<kTokens> activated_gates(GateTiles& g, const Params& params,
+                                                                 const GateTerms& terms, int strip, int first = 0) {
   const uint32_t lane = ptx::opaque(lane_index());
-  StripGates gates(params.call.g.dtype, [&]<typename Four>(int t, Four) {
-    return four_channels<Four, sizeof(Panel)>(g[0].bytes + warp * sizeof(Strip), t, lane);
-  });
-  // The two warps of a scheduler go in opposite orders, since one step is bound by tensor cores and one by
-  // exponentials.
-#pragma unroll 1
-  for (int step = 0; step < 2; ++step) {
-    if (step == warp / kGroupWarps)
-      publish_norms<Element>(coefficients, space, params, strip_norms<Element>(tiles, warp), warp);
-    else gates.activate(params.activation, space.terms.rate, reinterpret_cast<const Quad*>(space.terms.dt_bias)[lane]);
-  }
-  const int present = space.terms.tokens - warp * kStrip;
-  if (present < kStrip) [[unlikely]]
+  ChannelGates<kTokens> gates(params.call.g.dtype,
+                              [&]<typename Four>(int t, Four) { return four_gates<Four>(g, strip, first + t, lane); });
+  gates.activate(params.activation, terms.rate, reinterpret_cast<const Quad*>(terms.dt_bias)[lane]);
+  const int present = terms.tokens - strip * kStrip - first;
+  if (present < kTokens) [[unlikely]]
     gates.replace([&](float g, int t, int) { return t < present ? g : 0.0f; });
-  space.strip_sums[warp][lane] = gates.log_decay();
   return gates;
 }
 
-// By the time that a warp calls `coupled`, all have finished the readout tiles and the coefficients, and have no more
-// use for the gates.
+// A warp calls `await_space` before it overwrites the values. By the time that it calls `coupled`, all have finished
+// the readout tiles and the coefficients, and have no more use for the end of the space.
 template <typename Element>
 __device__ __forceinline__ void finish_record(const RecordParts& record, RecordSpace& space, const StripGates& gates,
-                                              int warp, auto coupled) {
-  meet_other_strips();
-
-  const TileSums sums(space);
-  if (sums.fit_halves()) [[likely]] {
-    make_by_halves<Element>(record, space, gates, sums, warp, coupled);
+                                              const StripDecays& decays, int warp, auto await_space, auto coupled) {
+  if (decays.fit_halves) [[likely]] {
+    make_by_halves<Element>(record, space, gates, decays, warp, await_space, coupled);
   } else {
+    await_space();
     make_by_pivots<Element>(record, space, gates, warp);
     coupled();
   }
-  ptx::fence_async_proxy();
 }
 
 }  // namespace pla::prefill

@@ -21,6 +21,8 @@ struct RecordShared {
   KeysAndQueries readouts[2];
   GateTiles g;
   RecordSpace space;
+  DecayTables tables;
+  GateTerms terms;
   RecordCoefficients coefficients[2];
   int items[2];  // the records' places in scratch memory, or negative after the last
   ptx::Barrier loaded, begun, coupled, diagonal_inverted, stored;
@@ -64,44 +66,65 @@ __device__ __forceinline__ void load_for_records(const Params& params, RecordSha
     while (span.length < 0 && (item -= gridDim.x) >= 0) span = find_span(params.call, item / value_heads);
     const uint32_t head = max(item, 0) % value_heads;
     const Box box = box_at(span.token, max(span.length, 0), head, 0);
-    const GateRequest gates(params, box);
+    const GateRequest gates(params, box, true);
     if (count) shared.begun.wait((count - 1) % 2);
     shared.items[count % 2] = item;
     if (item >= 0) {
       if (ptx::elect_one())
         request_tiles(shared.readouts[count % 2], params, box, head / params.group, true, shared.loaded);
-      gates.deliver(shared.g, shared.space.terms, shared.loaded);
+      gates.deliver(shared.g, shared.terms, shared.loaded);
     }
     shared.loaded.arrive_as_warp();
   }
 }
 
+// All that needs no space, which the warps do while the previous record is inverted.
+template <typename Element>
+__device__ __forceinline__ StripGates begin_record(const RecordParts& record, const Params& params,
+                                                   RecordShared& shared, int warp) {
+  StripGates gates;
+  // The two warps of a scheduler go in opposite orders, since one step is bound by tensor cores and one by
+  // exponentials.
+#pragma unroll 1
+  for (int step = 0; step < 2; ++step) {
+    if (step == warp / kGroupWarps)
+      publish_norms<Element>(record.coefficients, shared.terms, params, strip_norms<Element>(record.readout, warp),
+                             warp);
+    else gates = activated_gates<kStrip>(shared.g, params, shared.terms, warp);
+  }
+  shared.tables.strip_sum(warp, ptx::opaque(lane_index())) = gates.log_decay();
+  meet_other_strips();
+  if (warp < kChunkTiles) shared.tables.fill(record.coefficients, warp);
+  meet_other_strips();
+  return gates;
+}
+
 template <typename Element>
 __device__ __forceinline__ void make_records(const Params& params, RecordShared& shared, int warp) {
-  for (uint32_t count = 0;; ++count) {
-    const uint32_t stage = count % 2;
+  for (uint32_t stage = 0;; stage ^= 1) {
     shared.loaded.wait(stage);
     const int item = uniform(shared.items[stage]);
     if (item < 0) {
-      if (count) shared.stored.wait(stage ^ 1);
+      shared.stored.wait(stage ^ 1);
       return shared.coupled.arrive_as_warp();
     }
 
     Record& record = static_cast<Record*>(params.call.records)[item];
     const RecordParts parts = {shared.readouts[stage], record.update, shared.coefficients[stage]};
-    const StripGates gates =
-        begin_record<Element>(parts.readout, parts.coefficients, shared.g, params, shared.space, warp);
-    if (count) shared.stored.wait(stage ^ 1);
+    const StripGates gates = begin_record<Element>(parts, params, shared, warp);
+    const StripDecays decays = shared.tables.of_strip(warp);
+    shared.stored.wait(stage ^ 1);
     shared.begun.arrive_as_warp();
-    finish_record<Element>(parts, shared.space, gates, warp, [&] {
-      ptx::fence_async_proxy();
-      shared.coupled.arrive_as_warp();
-    });
+    finish_record<Element>(
+        parts, shared.space, gates, decays, warp, [] {},
+        [&] {
+          ptx::fence_async_proxy();
+          shared.coupled.arrive_as_warp();
+        });
   }
 }
 
 __device__ __forceinline__ void invert_and_store_records(const Params& params, RecordShared& shared, int warp) {
-  constexpr int kInverseBarrier = kFirstPrepareBarrier + 1;
   Triangles& triangles = shared.space.tiles.triangles;
   for (uint32_t stage = 0;; stage ^= 1) {
     shared.coupled.wait(stage);
@@ -116,7 +139,7 @@ __device__ __forceinline__ void invert_and_store_records(const Params& params, R
     }
     __syncwarp();
     invert(triangles, shared.diagonal_inverted, stage, warp);
-    ptx::sync_threads(kInverseBarrier, 32 * kInvertWarps);
+    ptx::sync_threads(kSecondPrepareBarrier, 32 * kInvertWarps);
     if (stores) {
       ptx::tma_store(&record.triangles, &triangles, sizeof(record.triangles));
       ptx::tma_commit_stores();

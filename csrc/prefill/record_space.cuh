@@ -29,22 +29,23 @@ struct PivotBuffers {
   float2 log_decays[kHeadPanels][kStrips][32];  // summed over a strip
 };
 
-// Whatever shares bytes is kept apart by a meeting of the warps.
-struct RecordSpace {
-  union {
-    HalfOperands halves;
-    struct {
-      KeysAndQueries update;
-      GateTiles g;
-      union {
-        PivotBuffers pivots;
-        Triangles triangles;
-      };
-    } tiles;
-  };
-  Quad strip_sums[kStrips][32];                      // of the log decays, in base 2
-  alignas(16) uint32_t shrinks[kStrips][2][kStrip];  // of the keys and the queries
-  GateTerms terms;
+// Whatever shares bytes is kept apart by a meeting of the warps. The values share theirs with what is written last.
+union RecordSpace {
+  HalfOperands halves;
+  struct {
+    KeysAndQueries update;
+    union {
+      PivotBuffers pivots;
+      Triangles triangles;
+    };
+  } tiles;
+  struct {
+    uint8_t taken[sizeof(HalfOperands) - sizeof(GateTiles)];
+    union {
+      GateTiles log_decays;  // for pivots.cuh
+      Panel values[2][kHeadPanels];
+    };
+  } end;
 };
 
 // Where the parts of a record go. All but `update` are in shared memory.
@@ -61,6 +62,11 @@ __device__ __forceinline__ Four& four_channels(void* strip, int t, uint32_t lane
   constexpr uint32_t kRowLanes = kRowBytes / sizeof(Four);
   const uint32_t within = Panel::offset(t, 0) ^ lane % kRowLanes * sizeof(Four);
   return *reinterpret_cast<Four*>(static_cast<uint8_t*>(strip) + lane / kRowLanes * kPanelStride + within);
+}
+
+template <typename Four = Quad>
+__device__ __forceinline__ Four& four_gates(GateTiles& g, int strip, int t, uint32_t lane) {
+  return four_channels<Four, sizeof(Panel)>(g[0].bytes + strip * sizeof(Strip), t, lane);
 }
 
 // The warp's strip of K, which that of Q follows by a Panel.

@@ -64,9 +64,10 @@ __device__ __forceinline__ void begin_job(State& state, const Params& params, co
   if (kind == Endpoint::kHandOver) ptx::wait_for_flag(params.workspace().handed_over[index][rows.index]);
   if (kind == Endpoint::kNone || kind == Endpoint::kIdentity) {
     clear_state(state, kind == Endpoint::kIdentity, rows.first_channel());
+  } else if (kind == Endpoint::kPool) {
+    load_state(state, params.call.initial.pool, index, job.head, rows.first_channel());
   } else {
-    const View<4>& pool = kind == Endpoint::kPool ? params.call.initial.pool : params.saved_states;
-    load_state(state, pool, index, job.head, rows.first_channel());
+    restore_state(state, params.workspace().states[index][rows.index]);
   }
 }
 
@@ -74,84 +75,48 @@ __device__ __forceinline__ void end_job(const State& state, const Params& params
   const auto [kind, index] = job.target;
   if (kind == Endpoint::kSketch) {
     check_cut(state, params, job, index, rows);
+  } else if (kind == Endpoint::kPool) {
+    store_state(state, params.call.final.pool, index, job.head, rows.first_channel());
   } else if (kind != Endpoint::kNone) {
-    const View<4>& pool = kind == Endpoint::kPool ? params.call.final.pool : params.saved_states;
-    store_state(state, pool, index, job.head, rows.first_channel());
+    save_state(state, params.workspace().states[index][rows.index], job.source.kind == Endpoint::kIdentity);
     if (kind == Endpoint::kHandOver) ptx::raise_flag(params.workspace().handed_over[index][rows.index]);
   }
 }
 
-// Scans the chunks of one job.
 template <typename Config>
-class JobScan {
- public:
-  __device__ __forceinline__ JobScan(State& state, const Params& params, Shared<Config>& shared, Turn<Config>& turn,
-                                     int chunks, int group, int warp)
-      : state_(state),
-        params_(params),
-        shared_(shared),
-        turn_(turn),
-        end_(turn.count + chunks),
-        group_(group),
-        warp_(warp) {
-    if (chunks) begin_chunk(turn);
-  }
+__device__ __forceinline__ void make_record(const Params& params, Shared<Config>& shared, Turn<Config> turn,
+                                            int strip) {
+  auto& ring = shared.ring;
+  const uint32_t stage = turn.stage(), lane = ptx::opaque(lane_index());
+  shared.prepared[stage].wait(turn.phase());
+  StripGates gates;
+#pragma unroll
+  for (int t = 0; t < kStrip; ++t) gates.tokens[t] = four_gates(ring.g, strip, t, lane);
+  gates.unit = gate_unit(params.activation);
+  const StripDecays decays = ring.tables.of_strip(strip);
+  shared.ring.gates_taken[stage].arrive_as_warp();
+  meet_other_strips();  // all have left the space
+  finish_record<typename Config::Element>(
+      {ring.readout(turn), ring.update(turn), ring.coefficients(turn)}, ring.space, gates, decays, strip,
+      [&] { shared.ring.stored[stage].wait(turn.phase()); }, [&] { shared.coupled[stage].arrive_as_warp(); });
+  ptx::fence_async_proxy();
+  shared.inverted[stage].arrive_as_warp();
+}
 
-  __device__ __forceinline__ int chunks_left() const { return end_ - turn_.count; }
-
-  template <bool kOutputs>
-  __device__ __forceinline__ void scan_chunk(bool has_values) {
-    const uint32_t stage = turn_.stage();
-    if constexpr (Config::kMakesRecords) {
-      auto& ring = shared_.ring;
-      finish_record<Element>({ring.readout(turn_), ring.update(turn_), ring.coefficients(turn_)}, ring.space, gates_,
-                             strip(), [&] { shared_.coupled[stage].arrive_as_warp(); });
-      shared_.inverted[stage].arrive_as_warp();
-    }
-    // This late, so that KDA's state arrives while its record is made.
-    if (unscaled_) [[unlikely]]
-      choose_scale(state_);
-    unscaled_ = params_.call.batch_invariant;  // as in a call that begins with the next chunk
-    advance<Config, kOutputs>(state_, shared_, turn_, group_, warp_, has_values, [&] {
-      if (chunks_left() > 1) begin_chunk({turn_.count + 1});
-      else gates_ = {};  // frees their registers
-    });
-    shared_.scanned[stage].arrive_as_warp();
-    ++turn_.count;
-  }
-
- private:
-  using Element = typename Config::Element;
-  State& state_;
-  const Params& params_;
-  Shared<Config>& shared_;
-  Turn<Config>& turn_;
-  const uint32_t end_;
-  const int group_, warp_;
-  bool unscaled_ = true;
-  StripGates gates_ = {};
-
-  __device__ __forceinline__ int strip() const { return group_ * kGroupWarps + warp_; }
-
-  __device__ __forceinline__ void begin_chunk(Turn<Config> turn) {
-    if constexpr (Config::kMakesRecords) {
-      auto& ring = shared_.ring;
-      shared_.loaded[turn.stage()].wait(turn.phase());
-      gates_ = begin_record<Element>(ring.readout(turn), ring.coefficients(turn), ring.space.tiles.g, params_,
-                                     ring.space, strip());
-    }
-  }
-};
+template <typename Config>
+__device__ __forceinline__ void skip_record(Shared<Config>& shared, uint32_t stage) {
+  shared.ring.gates_taken[stage].arrive_as_warp();
+  shared.coupled[stage].arrive_as_warp();
+}
 
 // An empty job still takes a turn, which the other roles spend on whatever the stage held.
 template <typename Config>
 __device__ __forceinline__ void pass_turn(Shared<Config>& shared, Turn<Config>& turn) {
   const uint32_t stage = turn.stage();
+  shared.prepared[stage].wait(turn.phase());
   if constexpr (Config::kMakesRecords) {
-    shared.coupled[stage].arrive_as_warp();
+    skip_record(shared, stage);
     shared.inverted[stage].arrive_as_warp();
-  } else {
-    shared.prepared[stage].wait(turn.phase());
   }
   if constexpr (Config::kRule != kLightning) shared.inverted[stage].wait(turn.phase());
   shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
@@ -173,35 +138,36 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     const auto rows = [&] { return WarpRows{(job.first_panel + group) * kGroupWarps + warp}; };
 
     State state;
-    JobScan<Config> scan(state, params, shared, turn, chunks, group, warp);
     begin_job(state, params, job, rows());
-    if (chunks == 0) {
-      pass_turn(shared, turn);
-    } else {
-      const auto has_values = [&] { return !Config::kPlanned || job.source.kind != Endpoint::kIdentity; };
-      const auto store_due_checkpoints = [&] {
-        if (call.checkpoint_entries) [[unlikely]]
-          store_checkpoints(state, call, job, job.first_chunk + job.chunks - scan.chunks_left(),
-                            rows().first_channel());
-      };
-      if constexpr (Config::kSkipsOutputs) {
-        for (int left = uniform(job.silent_chunks); left > 0; --left) scan.template scan_chunk<false>(has_values());
-        if (job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
-        while (scan.chunks_left()) {
-          scan.template scan_chunk<true>(true);
-          store_due_checkpoints();
-        }
-      } else {
-        for (int silent = Config::kPlanned ? uniform(job.silent_chunks) : 0; scan.chunks_left();) {
-          scan.template scan_chunk<true>(silent <= 0 || has_values());
-          if (--silent < 0) store_due_checkpoints();
-          else if (silent == 0 && job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
-        }
+    if (chunks == 0) pass_turn(shared, turn);
+    const int silent_chunks = Config::kPlanned ? uniform(job.silent_chunks) : 0;
+    for (int done = 0; done < chunks;) {
+      const bool has_output = done >= silent_chunks, has_values = has_output || job.source.kind != Endpoint::kIdentity;
+      if constexpr (Config::kMakesRecords) make_record(params, shared, turn, group * kGroupWarps + warp);
+      // This late, so that KDA's state arrives while its record is made. A batch-invariant call chooses afresh for each
+      // chunk, as would one that began with it.
+      if (done == 0 || call.batch_invariant) choose_scale(state);
+
+      // With nothing to do between them, chunks run in a loop that has no rare code to jump over.
+      const bool one_by_one = call.batch_invariant || call.checkpoint_entries;
+      const int run = Config::kMakesRecords ? 1 : !has_output ? silent_chunks : one_by_one ? 1 : chunks - done;
+      const uint32_t stop = turn.count + run;
+#pragma unroll 1
+      do {
+        advance(state, shared, turn, group, warp, has_values, has_output);
+        shared.scanned[turn.stage()].arrive_as_warp();
+      } while (++turn.count != stop);
+      done += run;
+
+      if (!has_output) {
+        if (done == silent_chunks && job.warms_up) check_cut(state, params, job, blockIdx.x, rows());
+      } else if (call.checkpoint_entries) {
+        store_checkpoints(state, call, job, job.first_chunk + done, rows().first_channel());
       }
     }
     end_job(state, params, job, rows());
   }
-  if constexpr (Config::kMakesRecords) shared.coupled[turn.stage()].arrive_as_warp();
+  if constexpr (Config::kMakesRecords) skip_record(shared, turn.stage());
 }
 
 }  // namespace pla::prefill

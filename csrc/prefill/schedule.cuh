@@ -116,6 +116,7 @@ class Schedule {
     end_ = min(token + job.chunks * kChunk, start + length);
     silent_end_ = token + job.silent_chunks * kChunk;
     chunk.box = {.first_panel = job.first_panel, .head = job.head};
+    chunk.initial_row = job.source.kind == Endpoint::kPool ? job.source.index : kNoRow;
     chunk.flags = Chunk::kFirst | Chunk::kSilent | (padding ? Chunk::kPadding : 0) |
                   (job.source.kind == Endpoint::kIdentity ? Chunk::kNoValues : 0);
     // An empty sequence whose state must be moved or cleared is one empty chunk.

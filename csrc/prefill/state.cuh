@@ -120,6 +120,33 @@ __device__ __forceinline__ void load_state(State& state, const View<4>& pool, in
   state.exponent = 0;
 }
 
+__device__ __forceinline__ void restore_state(State& state, const SavedRows& rows) {
+#pragma unroll
+  for (int tile = 0; tile < kHeadTiles; ++tile) {
+    const FloatTile saved = rows[tile].read<FloatTile>();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) state.values[8 * tile + i] = saved.values[i];
+  }
+  state.exponent = 0;
+}
+
+// With `as_matrix`, in the form of the join's right operands.
+__device__ __forceinline__ void save_state(const State& state, SavedRows& rows, bool as_matrix = false) {
+  const float unscale = power_of_two(-state.exponent);
+#pragma unroll
+  for (int tile = 0; tile < kHeadTiles; ++tile) {
+    FloatTile plain;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) plain.values[i] = state.values[8 * tile + i] * unscale;
+    if (as_matrix) {
+      const SplitFragment split = split_tile<nv_bfloat16>(plain.values);
+      rows[tile].write(SplitFragment{ptx::transpose_quarters(split.high), ptx::transpose_quarters(split.low)});
+    } else {
+      rows[tile].write(plain);
+    }
+  }
+}
+
 // Zero, or with `identity` rows of that.
 __device__ __forceinline__ void clear_state(State& state, bool identity, int first_channel) {
   const int offset = identity ? first_channel + tile_row(0) - tile_column(0) : kHeadDim * 2;

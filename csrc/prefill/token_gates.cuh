@@ -28,6 +28,10 @@ class ChunkGates {
     present_ = tokens - 2 * lane_index();
     fetch_pair(g_, g_address_, params.g_token_bytes, params.call.g.dtype);
     if constexpr (kHasBeta) fetch_pair(beta_, beta_address_, params.beta_token_bytes, params.call.beta.dtype);
+    skip(params);
+  }
+
+  __device__ __forceinline__ void skip(const Params& params) {
     g_address_ += kChunk * params.g_token_bytes;
     if constexpr (kHasBeta) beta_address_ += kChunk * params.beta_token_bytes;
   }

@@ -17,6 +17,15 @@ __device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Param
   }
 }
 
+__device__ __forceinline__ void prefetch_tiles(const Params& params, Box value_box, int key_head) {
+  const Box box = {value_box.row, 0, key_head, value_box.end};
+#pragma unroll
+  for (int panel = 0; panel < kHeadPanels; ++panel) {
+    ptx::tma_prefetch_l2(params.k_map, box.panel(panel));
+    ptx::tma_prefetch_l2(params.q_map, box.panel(panel));
+  }
+}
+
 template <typename Config>
 __device__ __forceinline__ void prefetch_values(const Params& params, Box box) {
 #pragma unroll
@@ -30,10 +39,10 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
   if (chunk.has_values() && ptx::elect_one()) {
     const Box box = chunk.box;
     ptx::tma_wait_store_reads();
-    loaded.expect_bytes(sizeof(shared.values[0]));
+    loaded.expect_bytes(Config::kScanGroups * sizeof(Panel));
 #pragma unroll
     for (int panel = 0; panel < Config::kScanGroups; ++panel) {
-      ptx::tma_load(&shared.values[turn.value_stage()][panel], params.v_map, box.panel(panel), loaded);
+      ptx::tma_load(&shared.ring.values(turn)[panel], params.v_map, box.panel(panel), loaded);
     }
   }
   loaded.arrive_as_warp();
@@ -43,12 +52,12 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
 template <typename Config>
 __device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn, Box box) {
   static_assert(Config::kStages % kValueStages == 0);
-  // This fences the scan's stores, where it would hold up the serial chain. KDA makes them in silent chunks too.
-  if ((box.length() || Config::kMakesRecords) && ptx::elect_one()) ptx::fence_async_proxy();
+  // This fences the scan's stores, where it would hold up the serial chain.
   if (box.length() && ptx::elect_one()) {
+    ptx::fence_async_proxy();
 #pragma unroll
     for (int panel = 0; panel < Config::kScanGroups; ++panel) {
-      ptx::tma_store(params.out_map, box.panel(panel), &shared.values[turn.value_stage()][panel]);
+      ptx::tma_store(params.out_map, box.panel(panel), &shared.ring.values(turn)[panel]);
     }
     ptx::tma_commit_stores();
   }
@@ -59,17 +68,19 @@ __device__ __forceinline__ int gate_panels(const Params& params) {
   return kHeadDim * float_bytes(params.call.g.dtype) / kRowBytes;
 }
 
-// KDA's gates, as a whole warp brings them. The small terms are fetched before their space is free.
+// KDA's gates, as a whole warp brings them. The small terms are fetched before their space is free, and those of the
+// head only if it is a new one.
 class GateRequest {
  public:
-  __device__ __forceinline__ GateRequest(const Params& params, Box box) : params_(params), box_(box) {
+  __device__ __forceinline__ GateRequest(const Params& params, Box box, bool new_head)
+      : params_(params), box_(box), has_head_terms_(new_head && params.call.gate.kind != kActivated) {
     const PrefillArguments& call = params.call;
     const int lane = lane_index(), first_token = box.end - box.length();
 #pragma unroll
     for (int i = 0; i < kChunk / 32; ++i) {
       if (32 * i + lane < box.length()) beta_[i] = fetch_scalar(call.beta, first_token + 32 * i + lane, box.head);
     }
-    if (call.gate.kind == kActivated) return;
+    if (!has_head_terms_) return;
     a_log_ = fetch_scalar(call.gate.a_log, box.head);
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) dt_bias_[i] = fetch_scalar(call.gate.dt_bias, box.head, 32 * i + lane);
@@ -86,19 +97,21 @@ class GateRequest {
       for (int panel = 0; panel < panels; ++panel) ptx::tma_load(&g[panel], params_.g_map, box_.panel(panel), loaded);
       terms.tokens = box_.length();
     }
-    terms.rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 32; ++i) terms.dt_bias[32 * i + lane] = dt_bias_[i].decode(call.gate.dt_bias.dtype);
 #pragma unroll
     for (int i = 0; i < kChunk / 32; ++i) {
       const float activated = params_.activation.beta(beta_[i].decode(call.beta.dtype));
       terms.beta[32 * i + lane] = 32 * i + lane < box_.length() ? activated : 0.0f;
     }
+    if (!has_head_terms_) return;
+    terms.rate = fast_exp(a_log_.decode(call.gate.a_log.dtype));
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 32; ++i) terms.dt_bias[32 * i + lane] = dt_bias_[i].decode(call.gate.dt_bias.dtype);
   }
 
  private:
   const Params& params_;
   Box box_;
+  bool has_head_terms_;
   RawScalar beta_[kChunk / 32] = {}, dt_bias_[kHeadDim / 32] = {}, a_log_ = {};
 };
 

@@ -58,8 +58,31 @@ enum Saved {
   kSavedKinds
 };
 
-// The padding spreads M over the banks of the join's shared memory.
-using SavedState = float[kHeadDim][kHeadDim + 4];
+// A warp's 16 x 16 tile as it lies in its lanes' registers, which moves fastest: eight floats, or a SplitFragment.
+struct SavedTile {
+  uint4 halves[2][32];
+
+  template <typename Tile>
+  __device__ __forceinline__ Tile read() const {
+    const uint4 own[] = {halves[0][lane_index()], halves[1][lane_index()]};
+    return bit_cast<Tile>(own);
+  }
+
+  __device__ __forceinline__ void write(const auto& tile) {
+    struct Halves {
+      uint4 first, second;
+    } const own = bit_cast<Halves>(tile);
+    halves[0][lane_index()] = own.first;
+    halves[1][lane_index()] = own.second;
+  }
+};
+
+struct FloatTile {
+  float values[8];
+};
+
+using SavedRows = SavedTile[kHeadTiles];
+using SavedState = SavedRows[kStateWarps];
 
 // No sum of floats gives this NaN.
 constexpr uint32_t kNoSketch = 0xffffffff;

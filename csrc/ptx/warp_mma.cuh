@@ -42,6 +42,13 @@ __device__ __forceinline__ void store_fragment(uint32_t row_address, const Fragm
 #undef PLA_STMATRIX
 }
 
+// Transposes each quarter where it is.
+__device__ __forceinline__ Fragment transpose_quarters(Fragment f) {
+#pragma unroll
+  for (uint32_t& quarter : f.quarter) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
+  return f;
+}
+
 // d[16 x 8] += a[16 x 16] b^T, where b_left and b_right are the two quarters of b[8 x 16].
 template <typename Element>
 __device__ __forceinline__ void mma(float* d, const Fragment& a, uint32_t b_left, uint32_t b_right) {

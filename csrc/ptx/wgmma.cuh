@@ -9,14 +9,17 @@ namespace pla::ptx {
 struct Descriptor {
   uint32_t low, high;
 
+  // In a cluster, an address has its block's rank in its top byte.
+  __device__ __forceinline__ static uint32_t field(uint32_t address) { return address >> 4 & 0x3fff; }
+
   // Rows of 128 bytes under TMA's 128-byte swizzle. Only a transposed operand wider than one row has a panel stride.
   __device__ __forceinline__ static Descriptor swizzled(uint32_t address, uint32_t panel_stride = 16) {
-    return {address >> 4 | panel_stride >> 4 << 16, 1024 >> 4 | 1u << 30};
+    return {field(address) | panel_stride >> 4 << 16, 1024 >> 4 | 1u << 30};
   }
 
   // Contiguous 8 x 8 quarters of 128 bytes, side by side along the contraction, `row_stride` apart across it.
   __device__ __forceinline__ static Descriptor quartered(uint32_t address, uint32_t row_stride) {
-    return {address >> 4 | 128 >> 4 << 16, row_stride >> 4};
+    return {field(address) | 128 >> 4 << 16, row_stride >> 4};
   }
 
   __device__ __forceinline__ Descriptor operator+(uint32_t bytes) const { return {low + (bytes >> 4), high}; }

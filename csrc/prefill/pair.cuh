@@ -1,0 +1,63 @@
+// The two blocks of a head hand each other the chunks that they have prepared, each into the same stage.
+#pragma once
+
+#include "prefill/transfers.cuh"
+#include "ptx/launch.cuh"
+
+namespace pla::prefill {
+
+__device__ __forceinline__ uint32_t other_block() { return blockIdx.x % 2 ^ 1; }
+
+// The send role, one warp. The other block's stage is free, or this one's would not have been loaded.
+template <typename Config>
+__device__ __forceinline__ void run_send(Shared<Config>& shared) {
+  for (auto turn = Turn<Config>::first_own();; turn.count += Config::kClusterBlocks) {
+    shared.loaded[turn.stage()].wait(turn.phase());
+    if (shared.chunk[turn.stage()].flags & Chunk::kEnd) return;
+    const auto send = [&](ptx::Barrier& barrier, const auto&... parts) {
+      barrier.wait(turn.phase());
+      if (ptx::elect_one()) {
+        ptx::fence_async_proxy();
+        (ptx::send_bytes(other_block(), &parts, sizeof(parts), barrier), ...);
+      }
+      __syncwarp();
+    };
+    auto& ring = shared.ring;
+    send(shared.prepared[turn.stage()], ring.coefficients(turn), ring.readout(turn));
+    send(shared.inverted[turn.stage()], ring.triangles(turn));
+  }
+}
+
+// By the load role of the other block.
+template <typename Config>
+__device__ __forceinline__ void expect_chunk(Shared<Config>& shared, Turn<Config> turn) {
+  ptx::Barrier &prepared = shared.prepared[turn.stage()], &inverted = shared.inverted[turn.stage()];
+  if (ptx::elect_one()) {
+    if (turn.count >= Config::kStages) ptx::arrive_in(other_block(), shared.other_scanned[turn.stage() / 2]);
+    prepared.expect_bytes(sizeof(Coefficients) + sizeof(KeysAndQueries));
+    inverted.expect_bytes(sizeof(Triangles));
+  }
+  prepared.arrive_as_warp();
+  inverted.arrive_as_warp();
+}
+
+// The store role, one warp, takes the values and the outputs off the load role, which would not keep up with a pair.
+template <typename Config>
+__device__ __forceinline__ void run_store(const Params& params, Shared<Config>& shared) {
+  Chunk earlier = {}, previous = {};
+  for (Turn<Config> turn = {0}; !(earlier.flags & Chunk::kEnd); ++turn.count) {
+    shared.loaded[turn.stage()].wait(turn.phase());
+    const Chunk chunk = shared.chunk[turn.stage()];
+    if (turn.count >= kValueStages) {
+      const Turn<Config> finished = {turn.count - kValueStages};
+      shared.scanned[finished.stage()].wait(finished.phase());
+      store_output(params, shared, finished, earlier.output_box());
+    }
+    request_values(params, shared, turn);
+    earlier = previous;
+    previous = chunk;
+  }
+  ptx::tma_wait_store_reads();
+}
+
+}  // namespace pla::prefill
