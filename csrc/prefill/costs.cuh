@@ -27,7 +27,7 @@ __device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return 
 template <Rule kRule>
 __device__ __forceinline__ int half_heads_cost(int most_chunks, int rounds, int share) {
   if (kRule == kKda) return 3 * kChunkCost + share - share / 3 + rounds * (7 * most_chunks / 2);
-  return kJobCost + (kRule == kGdn ? 11 : 8) * most_chunks;
+  return kJobCost + (kRule == kGdn ? 10 : 8) * most_chunks;
 }
 
 struct LongUnit {

@@ -11,6 +11,12 @@ constexpr float kForgottenBits = 24.0f;
 // NaN forgets all. The check of the warm-up finds it.
 __device__ __forceinline__ float bits_of(float log_decay) { return fminf(-log_decay, kForgottenBits); }
 
+__device__ __forceinline__ void prefetch_channel_gates(const PrefillArguments& call, int token, int head) {
+  const char* const row = static_cast<char*>(float_address(call.g, offset_of(call.g, token, head, 0)));
+#pragma unroll 1
+  for (int offset = 0; offset < kHeadDim * float_bytes(call.g.dtype); offset += 64) ptx::prefetch_l2(row + offset);
+}
+
 // For KDA a lane has four channels of a token, and else one token.
 template <Rule kRule>
 class HeadGates {
@@ -73,6 +79,22 @@ class HeadGates {
       bits[0] = 0.0f;
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) bits[0] += bits_of(kLog2E * g[t]);
+    }
+  }
+
+  // The same for neighbouring tokens. KDA's go a few at a time, which takes a quarter of the code.
+  template <int kTokens>
+  __device__ __forceinline__ void measure_run(float (&bits)[kChannels], int first) const {
+    constexpr int kStep = kRule == kKda ? 4 : kTokens;
+    if (kRule == kKda && lane_index() < kTokens) prefetch_channel_gates(params_.call, first + lane_index(), head_);
+#pragma unroll
+    for (float& sum : bits) sum = 0.0f;
+#pragma unroll 1
+    for (int done = 0; done < kTokens; done += kStep) {
+      float part[kChannels];
+      measure<kStep>(part, first + done, 1);
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) bits[c] += part[c];
     }
   }
 

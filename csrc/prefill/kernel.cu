@@ -75,24 +75,26 @@ __device__ __forceinline__ void run_roles(const Params& params, Shared<Config>& 
   __syncthreads();
 
   const int group = warp_index() / kGroupWarps, warp = warp_index() % kGroupWarps;
-  if (group == 0) {
-    ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
-    if (warp == 0) run_load(params, shared);
-    else if constexpr (Config::kInverts) run_invert(shared);
-  } else if (group <= Config::kPrepareGroups) {
-    if constexpr (Config::kPrepareGroups > 0) {
-      ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
-      run_prepare(params, shared, group - 1);
-    }
-  } else if (Config::kPaired && group == Config::kPrepareGroups + 1) {
+  // ptxas lays these out from the last to the first. A launch prefetches only a kernel's first 64 KiB, so that must be
+  // the order in which a chunk needs them.
+  if (group >= Config::kGroups - Config::kScanGroups) {
+    ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
+    run_scan(params, shared, group - (Config::kGroups - Config::kScanGroups), warp);
+  } else if (Config::kPaired && group == 2) {
     if constexpr (Config::kPaired) {
       ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
       if (warp == 1) run_store(params, shared);
       else if (warp == 2) run_send(shared);
     }
+  } else if (group > 0) {
+    if constexpr (Config::kPrepareGroups > 0) {
+      ptx::set_warpgroup_registers<Config::kPrepareRegisters, Config::kLaunchRegisters>();
+      run_prepare(params, shared, group - 1);
+    }
   } else {
-    ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
-    run_scan(params, shared, group - (Config::kGroups - Config::kScanGroups), warp);
+    ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
+    if (warp == 0) run_load(params, shared);
+    else if constexpr (Config::kInverts) run_invert(shared);
   }
 }
 
@@ -175,11 +177,13 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   if (call.workspace) {
     const int blocks = params.slots * call.team;
     chain.launch<plan_kernel<kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
+    params.leads_to_join = !call.batch_invariant;
     whole_heads(blocks);
     if (call.batch_invariant) return chain.error;
     records();
     half_heads(blocks);
     params.pass = 1;
+    params.leads_to_join = false;
     whole_heads(blocks);
     return chain.error;
   }

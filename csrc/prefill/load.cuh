@@ -50,8 +50,6 @@ struct Supplier<Config> {
       gates.open(params.call, schedule.token, chunk.box.head);
     if (!turn.is_own()) return gates.skip(params);
     gates.fetch(params, chunk.box.length());
-    // A stage's round trip bounds a pair, so it must not include one to DRAM.
-    if (chunk.length && ptx::elect_one()) prefetch_tiles(params, chunk.box, schedule.key_head);
   }
 
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
@@ -156,6 +154,8 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     }
     if (ptx::elect_one()) shared.chunk[turn.stage()] = chunk;
     supplier.supply(params, schedule, shared, turn, finished);
+    // No sooner, since the next kernel's launch prefetches its code, ahead of what this one still needs.
+    if (Config::kPlanned && chunk.flags & Chunk::kEnd && params.leads_to_join) ptx::release_dependents();
     if (turn.count >= Config::kStages - 1) {
       const Chunk& soon = shared.chunk[(turn.count - (Config::kStages - 2)) % Config::kStages];
       if (soon.flags & Chunk::kFirst) [[unlikely]]

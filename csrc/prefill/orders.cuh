@@ -24,7 +24,6 @@ __device__ __forceinline__ bool take_orders(Shared<Config>& shared, const Params
   if (params.pass == 0) {
     set_up();
     ptx::wait_for_earlier_kernels();
-    if (!call.batch_invariant) ptx::release_dependents();
   }
   const Share share = read_plan(workspace.shares[params.pass][slot]);
   if (threadIdx.x == kOrdersThread) shared.orders = {share, 0, -1};

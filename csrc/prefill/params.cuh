@@ -20,6 +20,7 @@ struct Params {
   uint32_t teams;  // that a sequence's value heads make
   uint32_t slots;  // teams of blocks in the scan's grid
   int pass;
+  bool leads_to_join;  // the first pass of a call that has a second
 
   __device__ __forceinline__ Workspace& workspace() const { return *static_cast<Workspace*>(call.workspace); }
 };

@@ -98,7 +98,7 @@ struct StripProducts {
   // Against the `span` strips before the pivot.
   __device__ __forceinline__ void add_across(uint32_t keys, uint32_t to_queries, const Strip* earlier, int own,
                                              int span) {
-    const uint32_t lane = lane_index();
+    const uint32_t lane = ptx::opaque(lane_index());
 #pragma unroll
     for (int half_panel = 0; half_panel < 2; ++half_panel) {
       const Fragment left = load_stacked(keys, to_queries, 2 * half_panel);

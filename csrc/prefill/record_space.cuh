@@ -76,7 +76,7 @@ __device__ __forceinline__ uint8_t* key_strip(KeysAndQueries& tiles, int warp) {
 
 // Tile `tile` of a strip of keys stacked on a strip of queries.
 __device__ __forceinline__ Fragment load_stacked(uint32_t keys, uint32_t to_queries, int tile) {
-  const uint32_t lane = lane_index();
+  const uint32_t lane = ptx::opaque(lane_index());
   return ptx::load_fragment(keys + lane / 8 % 2 * to_queries + (Panel::offset(lane % 8, lane / 16) ^ 32 * tile));
 }
 

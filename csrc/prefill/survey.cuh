@@ -40,15 +40,6 @@ __device__ __forceinline__ void survey(const Params& params, const LongSequence*
   };
 
   if constexpr (kRule == kKda) {
-    // A warp's later heads are on their way while it takes the first.
-    for (uint32_t i = kPlanWarps * kSamples + threadIdx.x; i < heads * kSamples; i += kPlanThreads) {
-      const LongSequence sequence = sequences[i / kSamples / value_heads];
-      const uint32_t spacing = sequence.tokens / kSamples,
-                     token = sequence.begin + i % kSamples * spacing + spacing / 2;
-      const char* row =
-          static_cast<char*>(float_address(call.g, offset_of(call.g, token, i / kSamples % value_heads, 0)));
-      for (int line = 0; line < kHeadDim * float_bytes(call.g.dtype); line += 128) ptx::prefetch_l2(row + line);
-    }
 #pragma unroll 1
     for (int index = warp_index(); index < heads; index += kPlanWarps) {
       float bits[kChannels];

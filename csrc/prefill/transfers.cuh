@@ -17,15 +17,6 @@ __device__ __forceinline__ void request_tiles(KeysAndQueries& tiles, const Param
   }
 }
 
-__device__ __forceinline__ void prefetch_tiles(const Params& params, Box value_box, int key_head) {
-  const Box box = {value_box.row, 0, key_head, value_box.end};
-#pragma unroll
-  for (int panel = 0; panel < kHeadPanels; ++panel) {
-    ptx::tma_prefetch_l2(params.k_map, box.panel(panel));
-    ptx::tma_prefetch_l2(params.q_map, box.panel(panel));
-  }
-}
-
 template <typename Config>
 __device__ __forceinline__ void prefetch_values(const Params& params, Box box) {
 #pragma unroll

@@ -22,7 +22,7 @@ __device__ __forceinline__ int count_warm_up_chunks(const Params& params, int be
     if (const int chunk = cut - 1 - done - warp / kChunkWarps; chunk >= 0) {
       const int first = begin + chunk * kChunk + (kRule == kKda ? warp % kChunkWarps : lane) * kLaneTokens;
       float bits[kChannels];
-      gates.template measure<kLaneTokens>(bits, first, 1);
+      gates.template measure_run<kLaneTokens>(bits, first);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) sums[warp][c][lane] = kRule == kKda ? bits[c] : warp_sum(bits[c]);
     }
