@@ -1,7 +1,7 @@
 // KDA's prepare role, a warpgroup with few registers: the norms of q and k, and the log decays in the gates' place.
 //
-// That is all of a Record that needs none of the space which the chunk before is scanned in. Each warp takes two
-// strips.
+// That is all of a Record that can be made while the chunk before still has the space. A warp takes two strips, and
+// then fills a tile's part of the tables.
 #pragma once
 
 #include "prefill/pipeline.cuh"
@@ -38,13 +38,13 @@ __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>
     if (uniform(shared.chunk[stage].flags) & Chunk::kEnd) return;
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32 % kGroupWarps;
 
-    float norms[2];
+    float norms[2] = {};  // they move down, since a loop cannot index registers
 #pragma unroll 1
     for (int strip = warp; strip < kStrips; strip += kGroupWarps) {
       norms[0] = norms[1];
       norms[1] = strip_norms<Element>(ring.readout(turn), strip);
     }
-    shared.ring.gates_loaded[stage].wait(turn.phase());
+    ring.gates_loaded[stage].wait(turn.phase());
 #pragma unroll 1
     for (int strip = warp; strip < kStrips; strip += kGroupWarps) {
       publish_norms<Element>(ring.coefficients(turn), ring.terms, params, norms[0], strip);

@@ -8,12 +8,12 @@ namespace pla::prefill {
 // In sixteenths of a chunk's time, which for KDA is more than twice as long.
 constexpr bool kSlowChunks = PLA_RULE == kKda;
 constexpr int kChunkCost = 16;
-constexpr int kSilentCost = kSlowChunks ? kChunkCost : 11;  // a chunk that only advances the state
+constexpr int kSilentCost = kSlowChunks ? kChunkCost : 12;  // a chunk that only advances the state
 constexpr int kJobCost = kSlowChunks ? 12 : 20;             // a state in and out
 constexpr int kEmptyCost = 6;                               // a sequence with no tokens
 constexpr int kWarmUpCost = kSlowChunks ? 16 : 36;          // once: planning the warm-ups, finding and checking them
 constexpr int kMapsCost = kSlowChunks ? 36 : 72;            // once: planning, the join and the second pass
-constexpr int kJoinCost = kSlowChunks ? 5 : 10;             // for each map
+constexpr int kJoinCost = kSlowChunks ? 3 : 5;              // for each map
 constexpr int kLeastGain = kWarmUpCost + 4 * kChunkCost;    // below this, no split is tried
 constexpr int kLeastSplit = 6;                              // chunks
 constexpr int kNever = INT32_MAX / 4;

@@ -19,15 +19,17 @@
 //
 //   role      threads          waits for                            makes                  signals
 //   load      1 warp           scanned (4 chunks back)              Q, K, V, G, beta       loaded, values_loaded
-//   prepare   1 or 2 groups    loaded                               A, P; then K', Q' 2^G  coupled; prepared
+//   prepare   1 group          loaded                               A, P; then K', Q' 2^G  coupled; prepared
 //   invert    3 warps          coupled                              T                      inverted
 //   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                   scanned
 //
 // The load role also stores O. A silent chunk only advances the state: its Q is not loaded, nor its O stored.
 //
-// Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA has no prepare role. With two
-// scan groups, they prepare each chunk before they scan it (record.cuh). With one, an earlier kernel has prepared and
-// inverted all chunks into scratch memory (record_kernel.cuh), and the load role signals for both roles.
+// With one scan group a block has half a head, and GDN's two blocks take turns to prepare its chunks (pair.cuh).
+//
+// Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA's prepare role only activates
+// (activate.cuh), and the two scan groups make the rest of each chunk before they scan it (record.cuh). With half
+// heads, an earlier kernel has prepared and inverted all its chunks into scratch memory (record_kernel.cuh).
 //
 // In a short call, the blocks take heads in turn. A longer one is a chain, which ends early if it is batch invariant:
 //
@@ -80,7 +82,7 @@ __device__ __forceinline__ void run_roles(const Params& params, Shared<Config>& 
   if (group >= Config::kGroups - Config::kScanGroups) {
     ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
     run_scan(params, shared, group - (Config::kGroups - Config::kScanGroups), warp);
-  } else if (Config::kPaired && group == 2) {
+  } else if (Config::kPaired && group > Config::kPrepareGroups) {
     if constexpr (Config::kPaired) {
       ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
       if (warp == 1) run_store(params, shared);
@@ -163,8 +165,7 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   };
   const auto half_heads = [&](int blocks) {
     constexpr int kSharedBytes = std::max(sizeof(Shared<HalfHeads>), sizeof(JoinShared));
-    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks + blocks % 2, HalfHeads::kThreads,
-                                                          HalfHeads::kClusterBlocks);
+    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads, HalfHeads::kClusterBlocks);
   };
   const auto records = [&] {
     if constexpr (HalfHeads::kLoadsRecords) {
@@ -193,7 +194,7 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   const int blocks =
       std::clamp<int64_t>(int64_t{call.sequences} * call.value_heads * (call.half_heads ? 2 : 1),
                           std::min(call.tokens / kChunk + 1, call.multiprocessors), call.multiprocessors);
-  if (call.half_heads) half_heads(blocks);
+  if (call.half_heads) half_heads(blocks + blocks % 2);
   else whole_heads(blocks);
   return chain.error;
 }

@@ -8,19 +8,25 @@
 
 namespace pla::prefill {
 
-// How each kind of block is supplied with a chunk. `look_ahead` comes before its stage is free, and `supply` after.
-// The latter also stores the `finished` output: after the requests, if those are what the block waits for.
+// For the rules with one decay for each token.
 template <typename Config>
-struct Supplier {
+struct GateSupplier {
   ChunkGates<Config::kRule == kGdn> gates;
 
-  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule, Turn<Config>) {
+  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule,
+                                             Turn<Config> turn) {
     const Chunk& chunk = schedule.chunk;
     if (chunk.flags & Chunk::kFirst) [[unlikely]]
       gates.open(params.call, schedule.token, chunk.box.head);
-    gates.fetch(params, chunk.box.length());
+    if (turn.is_own()) gates.fetch(params, chunk.box.length());
+    gates.advance(params);
   }
+};
 
+// How each kind of block is supplied with a chunk. `look_ahead` comes before its stage is free, and `supply` after.
+// The latter also stores the `finished` output: after the requests, if those are what the block waits for.
+template <typename Config>
+struct Supplier : GateSupplier<Config> {
   // The value buffer that came free is for an earlier chunk.
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
                                          Turn<Config> turn, Box finished) {
@@ -30,7 +36,7 @@ struct Supplier {
     if (chunk.length && ptx::elect_one())
       request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
     store_output(params, shared, turn, finished);
-    gates.publish(params, shared.ring.coefficients(turn));
+    this->gates.publish(params, shared.ring.coefficients(turn));
     loaded.arrive_as_warp();
     if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
     // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
@@ -40,18 +46,7 @@ struct Supplier {
 
 template <typename Config>
   requires Config::kPaired
-struct Supplier<Config> {
-  ChunkGates<true> gates;
-
-  __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule,
-                                             Turn<Config> turn) {
-    const Chunk& chunk = schedule.chunk;
-    if (chunk.flags & Chunk::kFirst) [[unlikely]]
-      gates.open(params.call, schedule.token, chunk.box.head);
-    if (!turn.is_own()) return gates.skip(params);
-    gates.fetch(params, chunk.box.length());
-  }
-
+struct Supplier<Config> : GateSupplier<Config> {
   __device__ __forceinline__ void supply(const Params& params, const Schedule<Config>& schedule, Shared<Config>& shared,
                                          Turn<Config> turn, Box) {
     const Chunk& chunk = schedule.chunk;
@@ -60,7 +55,7 @@ struct Supplier<Config> {
       shared.other_scanned[turn.stage() / 2].wait(turn.phase() ^ 1);
       if (chunk.length && ptx::elect_one())
         request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, true, loaded);
-      gates.publish(params, shared.ring.coefficients(turn));
+      this->gates.publish(params, shared.ring.coefficients(turn));
     } else {
       expect_chunk(shared, turn);
     }
@@ -69,6 +64,8 @@ struct Supplier<Config> {
   }
 };
 
+// The previous chunk is being made. It must not overwrite the output that is being stored, and it frees the space of
+// the gates and then of its own values.
 template <typename Config>
   requires Config::kMakesRecords
 struct Supplier<Config> {

@@ -1,4 +1,10 @@
-// The two blocks of a head hand each other the chunks that they have prepared, each into the same stage.
+// The two blocks of a GDN head are a cluster. Each prepares and inverts every other chunk, and copies it into the same
+// stage of the other, whose barriers count the bytes.
+//
+//   role    threads  waits for                         moves                          signals
+//   load    1 warp   scanned; if own, other_scanned    if own, Q, K, G and beta       loaded; else other_scanned there
+//   send    1 warp   prepared; inverted                K', Q' 2^G; T and P            prepared and inverted there
+//   store   1 warp   loaded, scanned (2 chunks back)   O out and V in                 values_loaded
 #pragma once
 
 #include "prefill/transfers.cuh"
@@ -8,7 +14,7 @@ namespace pla::prefill {
 
 __device__ __forceinline__ uint32_t other_block() { return blockIdx.x % 2 ^ 1; }
 
-// The send role, one warp. The other block's stage is free, or this one's would not have been loaded.
+// The other block's stage is free, or this one's would not have been loaded.
 template <typename Config>
 __device__ __forceinline__ void run_send(Shared<Config>& shared) {
   for (auto turn = Turn<Config>::first_own();; turn.count += Config::kClusterBlocks) {
@@ -41,7 +47,7 @@ __device__ __forceinline__ void expect_chunk(Shared<Config>& shared, Turn<Config
   inverted.arrive_as_warp();
 }
 
-// The store role, one warp, takes the values and the outputs off the load role, which would not keep up with a pair.
+// The load role would not keep up with this work too.
 template <typename Config>
 __device__ __forceinline__ void run_store(const Params& params, Shared<Config>& shared) {
   Chunk earlier = {}, previous = {};

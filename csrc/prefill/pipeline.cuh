@@ -13,7 +13,7 @@ namespace pla::prefill {
 constexpr int kInvertWarps = kGroupWarps - 1;
 constexpr int kValueStages = 2;
 
-// The two blocks that scan the halves of a head are a cluster, and take turns to prepare its chunks.
+// A block that scans half a head has a warpgroup to spare. GDN's stores and sends, and Lightning's prepares too.
 // Most of KDA's preparation needs more registers than a role could have: the scan's own warps do it, or another kernel.
 template <Rule kRule_, typename Element_, int kScanGroups_>
 struct Config {
@@ -132,7 +132,8 @@ struct Shared {
   Orders orders;
 
   ptx::Barrier loaded[kStages], coupled[kStages], prepared[kStages], inverted[kStages], scanned[kStages];
-  ptx::Barrier diagonal_inverted[kStages], values_loaded[kValueStages], other_scanned[kStages / 2];
+  ptx::Barrier diagonal_inverted[kStages], values_loaded[kValueStages];
+  ptx::Barrier other_scanned[kStages / 2];  // in a pair, for this block's own stages
 
   __device__ __forceinline__ Job& job(uint32_t count) { return job_ring[count % (2 * kStages)]; }
 

@@ -129,7 +129,7 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
     __syncwarp();
   }
   float products[kChunk];
-  multiply<Element>(products, keys, keys);
+  multiply<Element>(products, keys, keys);  // in a silent chunk too, with whatever lies in the place of Q
   const float key_norm = squared_norm(products, warp, lane);
   if (lane < kTile) publish_coefficients<Element>(coefficients, params, token, key_norm, query_norm);
 
@@ -137,7 +137,7 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
     const Turn<Config> previous = {turn.count - Config::kTriangleStages};
     shared.scanned[previous.stage()].wait(previous.phase());
   }
-  ptx::sync_threads(kFirstPrepareBarrier + (Config::kPrepareGroups > 1 ? group : 0), kGroupThreads);
+  ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
   publish_triangles<kDelta>(products, products + kChunk / 2, coefficients, shared.ring.triangles(turn), warp);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 

@@ -1,4 +1,4 @@
-// What KDA has in place of the prepare role: eight warps make the Record of a chunk, up to the inverse.
+// The Record of a KDA chunk, up to the inverse: its norms and gates, and then its tiles, by eight warps.
 //
 // With the symbols of kernel.cu, G now has a value for each key channel, and the decays move into the tiles:
 //

@@ -174,7 +174,7 @@ __global__ __launch_bounds__(kRecordKernelThreads, 1) void record_kernel(const _
   const int warp = warp_index();
   if (warp == 0) load_for_records(params, shared);
   else if (warp < kGroupWarps) invert_and_store_records(params, shared, warp);
-  else make_records<Element>(params, shared, warp - kGroupWarps);
+  else make_records<Element>(params, shared, uniform(warp - kGroupWarps));
 }
 
 }  // namespace pla::prefill

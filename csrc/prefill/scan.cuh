@@ -94,11 +94,11 @@ __device__ __forceinline__ void make_record(const Params& params, Shared<Config>
   for (int t = 0; t < kStrip; ++t) gates.tokens[t] = four_gates(ring.g, strip, t, lane);
   gates.unit = gate_unit(params.activation);
   const StripDecays decays = ring.tables.of_strip(strip);
-  shared.ring.gates_taken[stage].arrive_as_warp();
+  ring.gates_taken[stage].arrive_as_warp();
   meet_other_strips();  // all have left the space
   finish_record<typename Config::Element>(
       {ring.readout(turn), ring.update(turn), ring.coefficients(turn)}, ring.space, gates, decays, strip,
-      [&] { shared.ring.stored[stage].wait(turn.phase()); }, [&] { shared.coupled[stage].arrive_as_warp(); });
+      [&] { ring.stored[stage].wait(turn.phase()); }, [&] { shared.coupled[stage].arrive_as_warp(); });
   ptx::fence_async_proxy();
   shared.inverted[stage].arrive_as_warp();
 }

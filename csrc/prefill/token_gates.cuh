@@ -23,15 +23,13 @@ class ChunkGates {
     dt_bias_ = fetch_scalar(call.gate.dt_bias, head, 0);
   }
 
-  // For each chunk in turn.
   __device__ __forceinline__ void fetch(const Params& params, int tokens) {
     present_ = tokens - 2 * lane_index();
     fetch_pair(g_, g_address_, params.g_token_bytes, params.call.g.dtype);
     if constexpr (kHasBeta) fetch_pair(beta_, beta_address_, params.beta_token_bytes, params.call.beta.dtype);
-    skip(params);
   }
 
-  __device__ __forceinline__ void skip(const Params& params) {
+  __device__ __forceinline__ void advance(const Params& params) {
     g_address_ += kChunk * params.g_token_bytes;
     if constexpr (kHasBeta) beta_address_ += kChunk * params.beta_token_bytes;
   }

@@ -17,7 +17,7 @@ from pla.kernels.dtypes import float64_refusal, without_float64_gates
 CHUNK = 64
 # The build checks these three.
 RECORD_BYTES = 86016  # KDA's scratch for a chunk of a value head
-WORKSPACE_BYTES = 36 << 20  # a planned call's scratch
+WORKSPACE_BYTES = 34 << 20  # a planned call's scratch
 MOST_PLANNED_SEQUENCES = 8192
 _SIZES = (
     f"PLA_RECORD_BYTES={RECORD_BYTES}",
