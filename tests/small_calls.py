@@ -3,8 +3,9 @@
 As a program, `small_calls.py BACKEND [OPERATOR...]` makes them all, for a memory checker to watch.
 """
 
+import inspect
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import torch
@@ -39,14 +40,21 @@ def small_calls(operator):
             yield case.name, on_gpu(Problem(operator, case, 0, torch.device("cpu"), GoldenStore()).arguments)
 
 
+@contextmanager
+def changed_plans(change):
+    """Bypasses the cache, which holds the usual ones."""
+    with change, patch.object(prefill_launch, "_plan", inspect.unwrap(prefill_launch._plan)):
+        yield
+
+
 def whole_heads():
     """Small calls would otherwise all get the arrangement of `cuda` prefill that is for few heads."""
-    return patch.dict(prefill_launch._HALF_HEADS_UP_TO, gdn=0, kda=0, lightning=0)
+    return changed_plans(patch.dict(prefill_launch._HALF_HEADS_UP_TO, gdn=0, kda=0, lightning=0))
 
 
 def planned():
     """Nor would they be long enough for a plan."""
-    return patch.object(prefill_launch, "_PLANNED_FROM", 1)
+    return changed_plans(patch.object(prefill_launch, "_PLANNED_FROM", 1))
 
 
 def call_all(operator, backend):

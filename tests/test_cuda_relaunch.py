@@ -39,6 +39,7 @@ def launches(monkeypatch):
     memo._variants.cache_clear()
     yield seen
     memo._variants.cache_clear()
+    prefill_launch._plan.cache_clear()
 
 
 def new_call(operator="gdn_decode"):

@@ -13,7 +13,7 @@ __device__ __forceinline__ void activate_strip(GateTiles& g, DecayTables& tables
                                                const GateTerms& terms, int strip) {
   constexpr int kTokens = 4;
   const uint32_t lane = ptx::opaque(lane_index());
-  Quad sum = {};
+  Quad sum = {};  // in the order of ChannelGates::sum, so that half heads get the same bits
 #pragma unroll 1
   for (int first = 0; first < kStrip; first += kTokens) {
     const auto gates = activated_gates<kTokens>(g, params, terms, strip, first);

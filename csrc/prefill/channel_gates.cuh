@@ -38,7 +38,8 @@ struct ChannelGates {
     unit = gate_unit(activation);
     if (activation.kind == kBounded) {
       const float slope = -kLog2E * rate;
-      replace([&](float g, int, int c) { return ptx::reciprocal(1.0f + ptx::exp2(g * slope + bias.at[c] * slope)); });
+      replace(
+          [&](float g, int, int c) { return ptx::reciprocal(1.0f + ptx::exp2(fmaf(g, slope, bias.at[c] * slope))); });
     } else if (activation.kind == kSoftplus) {
       activation.kind = kSoftplus;  // a constant, so that the loop has no branch
       replace([&](float g, int, int c) { return activation.log_decay(g, rate, bias.at[c]); });

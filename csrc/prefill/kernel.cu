@@ -25,7 +25,8 @@
 //
 // The load role also stores O. A silent chunk only advances the state: its Q is not loaded, nor its O stored.
 //
-// With one scan group a block has half a head, and GDN's two blocks take turns to prepare its chunks (pair.cuh).
+// With one scan group a block has half a head. Lightning then prepares in two groups, and GDN's two blocks divide the
+// work of the first three roles as in pair.cuh.
 //
 // Lightning is the case beta = 1, T = I and R = V^T diag(a), and has no invert role. KDA's prepare role only activates
 // (activate.cuh), and the two scan groups make the rest of each chunk before they scan it (record.cuh). With half
@@ -61,7 +62,10 @@ __device__ __forceinline__ void set_up(const Params& params, Shared<Config>& sha
     if constexpr (Config::kMakesRecords) ptx::prefetch_map(params.g_map);
   }
   if constexpr (Config::kRule != kKda) {
-    for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
+#pragma unroll
+    for (Turn<Config> turn = {0}; turn.count < Config::kTriangleStages; ++turn.count) {
+      if (turn.is_own()) shared.ring.triangles(turn).clear_upper_tiles(threadIdx.x);
+    }
   }
   if (threadIdx.x < Config::kStages) shared.init_barriers(threadIdx.x);
   ptx::fence_async_proxy();

@@ -1,4 +1,4 @@
-// The load role, one warp: walks the schedule, moves every tile with TMA, and activates and sums the gates.
+// The load role, one warp: walks the schedule, moves the tiles with TMA, and activates and sums the gates.
 #pragma once
 
 #include "prefill/pair.cuh"
@@ -24,7 +24,7 @@ struct GateSupplier {
 };
 
 // How each kind of block is supplied with a chunk. `look_ahead` comes before its stage is free, and `supply` after.
-// The latter also stores the `finished` output: after the requests, if those are what the block waits for.
+// Outside a pair, the latter also stores the `finished` output: after the requests, if the block waits for those.
 template <typename Config>
 struct Supplier : GateSupplier<Config> {
   // The value buffer that came free is for an earlier chunk.
@@ -121,7 +121,8 @@ struct Supplier<Config> {
   }
 };
 
-// One chunk before the scan loads it. Any earlier, it holds up tiles that are needed sooner.
+// One chunk before the scan loads it, so not for a block's first job. Any earlier, it holds up tiles that are needed
+// sooner. The blocks of a head each take an equal run of its bytes, whatever the layout.
 template <typename Config>
 __device__ __forceinline__ void prefetch_state(const Params& params, const Chunk& chunk) {
   const View<4>& pool = params.call.initial.pool;

@@ -102,7 +102,7 @@ struct Ring<Config> {
   GateTerms terms;
   ptx::Barrier gates_loaded[Config::kStages], gates_taken[Config::kStages], stored[Config::kStages];
 
-  __device__ __forceinline__ Panel* values(Turn<Config>) { return space.end.values[1]; }
+  __device__ __forceinline__ Panel* values(Turn<Config>) { return space.for_scan.values; }
   __device__ __forceinline__ KeysAndQueries& readout(Turn<Config> turn) { return readouts[turn.stage()]; }
   __device__ __forceinline__ KeysAndQueries& update(Turn<Config>) { return space.tiles.update; }
   __device__ __forceinline__ auto& coefficients(Turn<Config> turn) { return coefficient_ring[turn.stage()]; }

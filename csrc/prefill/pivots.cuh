@@ -211,14 +211,16 @@ __device__ __forceinline__ void make_by_pivots(const RecordParts& record, Record
   // Through shared memory, since a lane has other channels here.
 #pragma unroll
   for (int t = 0; t < kStrip; ++t)
-    four_gates(space.end.log_decays, warp, t, ptx::opaque(lane_index())) = gates.tokens[t] * repeated(gates.unit);
+    four_gates(space.for_pivots.log_decays, warp, t, ptx::opaque(lane_index())) =
+        gates.tokens[t] * repeated(gates.unit);
 
   StripProducts products;
 #pragma unroll 1
   for (int panel = 0; panel < kHeadPanels; ++panel) {
     DecayingStrip strip;
     const uint32_t keys = ptx::shared_address(key_strip(record.readout, warp)) + panel * KeysAndQueries::kPanelStride;
-    const float2 log_decay = open_panel<Element>(strip, keys, record.coefficients, space.end.log_decays, panel, warp);
+    const float2 log_decay =
+        open_panel<Element>(strip, keys, record.coefficients, space.for_pivots.log_decays, panel, warp);
     products.add_within(keys, sizeof(Panel), 0);
     const Surroundings around = add_levels(products, strip, log_decay, space.tiles.pivots, panel, warp);
 

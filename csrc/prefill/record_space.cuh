@@ -41,12 +41,16 @@ union RecordSpace {
   } tiles;
   struct {
     uint8_t taken[sizeof(HalfOperands) - sizeof(GateTiles)];
-    union {
-      GateTiles log_decays;  // for pivots.cuh
-      Panel values[2][kHeadPanels];
-    };
-  } end;
+    GateTiles log_decays;
+  } for_pivots;
+  struct {
+    uint8_t taken[offsetof(HalfOperands, before_first)];
+    Panel values[kHeadPanels];
+  } for_scan;
 };
+
+static_assert(sizeof(RecordSpace::tiles) <= sizeof(RecordSpace::for_pivots.taken));
+static_assert(sizeof(RecordSpace::for_scan) == sizeof(HalfOperands));
 
 // Where the parts of a record go. All but `update` are in shared memory.
 struct RecordParts {

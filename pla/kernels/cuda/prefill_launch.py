@@ -1,7 +1,7 @@
 """Hands a prefill call to `csrc/prefill/`."""
 
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 import torch
 
@@ -45,7 +45,7 @@ LAUNCHERS = {
     for dtype, (name, element) in ACTIVATION_TYPES.items()
 }
 
-# The arguments are the operands, which `prefill_relaunch` packs once for each kind of call, and then the plan.
+# The arguments are the operands, which `prefill_relaunch` packs once for each kind of call, the scratch, and the plan.
 OPERANDS = abi.layout(
     **dict.fromkeys(("q", "k", "v", "out"), abi.view_layout(2)),
     g=abi.view_layout(3),
@@ -55,15 +55,15 @@ OPERANDS = abi.layout(
     checkpoint_positions=abi.view_layout(2),
     gate=abi.GATE,
 )
+_SCRATCH = abi.layout(**dict.fromkeys(("records", "workspace"), "Q"))
 _PLAN = abi.layout(
-    **dict.fromkeys(("records", "workspace"), "Q"),
     **dict.fromkeys(("tokens", "sequences", "heads", "value_heads", "checkpoint_entries"), "q"),
     **dict.fromkeys(("normalize_qk", "batch_invariant"), "q"),
     scale="d",
     **dict.fromkeys(("multiprocessors", "half_heads", "team"), "q"),
 )
-ARGUMENTS = OPERANDS | _PLAN
-_pack_operands, _pack_plan = abi.packer(OPERANDS).pack, abi.packer(_PLAN).pack
+ARGUMENTS = OPERANDS | _SCRATCH | _PLAN
+_pack_operands, _pack_scratch, _pack_plan = (abi.packer(part).pack for part in (OPERANDS, _SCRATCH, _PLAN))
 
 
 def declines(call: PrefillCall) -> str | None:
@@ -121,38 +121,44 @@ def pack_operands(call: PrefillCall) -> bytes:
 def launch(call: PrefillCall, operands: bytes) -> None:
     """Every call comes through here, so it reads few tensors and allocates once."""
     q, positions = call.q, call.checkpoint_positions
-    device = q.device
-    tokens, heads, _ = q.shape
-    value_heads = call.v.shape[1]
-    multiprocessors = describe(device).multiprocessors
-    half_heads = call.sequences * value_heads <= _HALF_HEADS_UP_TO[call.rule] * multiprocessors
-    planned = tokens >= _PLANNED_FROM and 0 < call.sequences <= MOST_PLANNED_SEQUENCES
-    planned = planned and not (call.batch_invariant and half_heads)
-    if planned and call.rule == "kda" and tokens >= _SPLITS_WIN_FROM and 8 * value_heads <= multiprocessors:
-        half_heads = False  # which spares the records
-    workspace_bytes = WORKSPACE_BYTES if planned else 0
-    records = (tokens // CHUNK + call.sequences) * value_heads if half_heads and call.rule == "kda" else 0
-    scratch = q.new_empty(workspace_bytes + records * RECORD_BYTES, dtype=torch.uint8) if planned or records else None
+    device, entries = q.device, 0 if positions is None else positions.shape[1]
+    workspace_bytes, record_bytes, plan = _plan(
+        call.rule, device, q.shape, call.v.shape[1], call.sequences, entries,
+        call.normalize_qk, call.batch_invariant, call.scale,
+    )  # fmt: skip
+    scratch = q.new_empty(size, dtype=torch.uint8) if (size := workspace_bytes + record_bytes) else None
     address = 0 if scratch is None else scratch.data_ptr()
-    plan = _pack_plan(
-        address + workspace_bytes if records else 0,
-        address if planned else 0,
-        tokens,
-        call.sequences,
-        heads,
-        value_heads,
-        0 if positions is None else positions.shape[1],
-        call.normalize_qk,
-        call.batch_invariant,
-        call.scale,
-        multiprocessors,
-        half_heads,
-        _team(value_heads // heads, multiprocessors) if planned else 1,
-    )
-    LAUNCHERS[call.rule, q.dtype](operands + plan, device.index)
+    places = _pack_scratch(address + workspace_bytes if record_bytes else 0, address if workspace_bytes else 0)
+    LAUNCHERS[call.rule, q.dtype](operands + places + plan, device.index)
 
 
-@cache
+@lru_cache(maxsize=64)  # a model's layers ask for the same
+def _plan(
+    rule: str,
+    device: torch.device,
+    q_shape: torch.Size,
+    value_heads: int,
+    sequences: int,
+    checkpoint_entries: int,
+    normalize_qk: bool,
+    batch_invariant: bool,
+    scale: float,
+) -> tuple[int, int, bytes]:
+    """The bytes of the workspace and of the records, and the packed plan."""
+    tokens, heads, _ = q_shape
+    multiprocessors = describe(device).multiprocessors & ~1  # blocks may come in pairs
+    half_heads = sequences * value_heads <= _HALF_HEADS_UP_TO[rule] * multiprocessors
+    planned = tokens >= _PLANNED_FROM and 0 < sequences <= MOST_PLANNED_SEQUENCES
+    planned = planned and not (batch_invariant and half_heads)
+    if planned and rule == "kda" and tokens >= _SPLITS_WIN_FROM and 8 * value_heads <= multiprocessors:
+        half_heads = False  # which spares the records
+    records = (tokens // CHUNK + sequences) * value_heads if half_heads and rule == "kda" else 0
+    team = _team(value_heads // heads, multiprocessors) if planned else 1
+    counts = (tokens, sequences, heads, value_heads, checkpoint_entries)
+    plan = _pack_plan(*counts, normalize_qk, batch_invariant, scale, multiprocessors, half_heads, team)
+    return WORKSPACE_BYTES if planned else 0, records * RECORD_BYTES, plan
+
+
 def _team(group: int, multiprocessors: int) -> int:
     """The value heads of a key head that a plan keeps in step. They must leave no multiprocessor over."""
     return next(team for team in _TEAMS if group % team == multiprocessors % team == 0)
