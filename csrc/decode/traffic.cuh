@@ -13,8 +13,9 @@ __device__ __forceinline__ uint64_t line_pitch(const Operand<Config::kUsual, 3>&
   return Config::kUsual ? kHeadDim * sizeof(typename Config::Stored) : pool.stride[2];
 }
 
+// Aligned, since a copy to shared memory that starts in the middle of a sector reads each sector from L2 twice.
 __device__ __forceinline__ char* dynamic_shared() {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   return reinterpret_cast<char*>(memory);
 }
 
