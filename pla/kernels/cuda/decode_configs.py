@@ -73,5 +73,5 @@ def heuristic(shape: DecodeShape, multiprocessors: int) -> DecodeConfig:
     if shape.heads <= multiprocessors:
         by_size = [DecodeConfig(*block, streaming=not shape.ring) for block in ((1, 1), (1, 2), (2, 2))]
     else:
-        by_size = [DecodeConfig(1, 2, split_keys=not shape.keys_last and not shape.layer), DecodeConfig(1, 4)]
+        by_size = [DecodeConfig(1, 2, split_keys=not shape.keys_last), DecodeConfig(1, 4)]
     return next(config for config in by_size if config in candidates(shape))
