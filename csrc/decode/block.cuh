@@ -89,7 +89,8 @@ struct Shared {
     ptx::Barrier output_arrived;
   };
   struct ForRing {
-    HeadVector decay;                   // of the pool's state, through the pending entries and this step
+    // Each row's S k and S q over a quarter of the keys. The padding puts the quarters in different banks.
+    float2 quarter_sums[4][kHeadDim + 4];
     float2 overlaps[kMaxRingCapacity];  // of each pending entry's decayed key with k and with q
   };
   struct ForSplitKeys {

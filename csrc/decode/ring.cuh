@@ -34,8 +34,8 @@ class PendingUpdates {
     if (threadIdx.x == 0) *stored_count(place) = count;
   }
 
-  // Called by the whole block. The entries are there after its next barrier.
-  __device__ __forceinline__ void load_entries(const Place& place) const {
+  // Called by the whole block, once it has started on the tiles. The entries are there after its next barrier.
+  __device__ __forceinline__ void load_entries(const Place& place, const TileQueue<Config>& tiles) const {
     const uint32_t channel = threadIdx.x % kGroupThreads;
     const auto first = [&](const auto& values) { return values.at(place.row, place.head, 0, channel); };
     char *key = first(ring_.keys), *update = first(ring_.updates), *decay = first(ring_.decays);
@@ -46,7 +46,15 @@ class PendingUpdates {
       ptx::start_copy(entry(i).update.at[channel], ptx::advance(update, i, ring_.updates.stride[2]));
       if (has_decay) ptx::start_copy(entry(i).decay.at[channel], ptx::advance(decay, i, ring_.decays.stride[2]));
     }
-    ptx::wait_for_copies();
+    tiles.fill_behind_entries();
+  }
+
+  // D, for the thread's keys.
+  __device__ __forceinline__ KeyVector total_decay(const Share<Config>& share, Shared<Config>& shared) const {
+    KeyVector decay = share.keys_of(shared.decay);
+#pragma unroll 2
+    for (int i = 0; i < count(); ++i) decay = decay * decay_of(i, share);
+    return decay;
   }
 
   // Called by the whole block, whose warps take the entries in rotation. The results are there after its next barrier.
@@ -54,32 +62,31 @@ class PendingUpdates {
     const Quad key = shared.vector[kKey].quad(), query = shared.vector[kQuery].quad();
     Quad decay = shared.decay.quad();
 #pragma unroll 1
-    for (int i = corrections() - 1; i >= 0; --i) {
+    for (int i = count() - 1; i >= 0; --i) {
       if (i % (Config::kThreads / 32u) == place.warp) {
         const Quad decayed_key = entry(i).key.quad() * decay;
         shared.ring.overlaps[i] = {warp_dot(decayed_key, key), warp_dot(decayed_key, query)};
       }
       decay = decay * entry(i).decay.quad(decay_per_channel() ? first_channel() : 0);
     }
-    if (place.warp == 0) shared.ring.decay.quad() = decay;
   }
 
-  // Adds the entries' share to a row's (S k, S q), unless they were replayed.
-  __device__ __forceinline__ float2 correct(float2 products, uint32_t row, const Shared<Config>& shared) const {
+  // The entries' share of a row's (S k, S q).
+  __device__ __forceinline__ float2 correction(uint32_t row, const Shared<Config>& shared) const {
+    float2 sums = {};
 #pragma unroll 2
-    for (int i = 0; i < corrections(); ++i) {
+    for (int i = 0; i < count(); ++i) {
       const float update = entry(i).update.at[row];
       const float2 overlaps = shared.ring.overlaps[i];
-      products = {fmaf(update, overlaps.x, products.x), fmaf(update, overlaps.y, products.y)};
+      sums = {fmaf(update, overlaps.x, sums.x), fmaf(update, overlaps.y, sums.y)};
     }
-    return products;
+    return sums;
   }
 
   __device__ __forceinline__ void replay(Tile& tile, uint32_t first_row, const Share<Config>& share) const {
-#pragma unroll 1
+#pragma unroll 2
     for (int i = 0; i < count(); ++i) {
-      const uint32_t first = decay_per_channel() ? share.key : 0, gap = decay_per_channel() ? share.kQuadGap : 0;
-      tile.decay({entry(i).decay.quad(first), entry(i).decay.quad(first + gap)});
+      tile.decay(decay_of(i, share));
       tile.add_outer(entry(i).update.quad(first_row), share.keys_of(entry(i).key));
     }
   }
@@ -99,7 +106,6 @@ class PendingUpdates {
   const Ring& ring_;
   int count_;  // as stored, so perhaps out of range
 
-  __device__ __forceinline__ int corrections() const { return is_full() ? 0 : count(); }
   __device__ __forceinline__ bool decay_per_channel() const { return ring_.decays.stride[3]; }
 
   __device__ __forceinline__ int* stored_count(const Place& place) const {
@@ -108,6 +114,11 @@ class PendingUpdates {
 
   __device__ __forceinline__ Entry& entry(int i) const {
     return *reinterpret_cast<Entry*>(dynamic_shared() + TileQueue<Config>::kBytes + i * ring_.entry_bytes);
+  }
+
+  __device__ __forceinline__ KeyVector decay_of(int i, const Share<Config>& share) const {
+    const uint32_t first = decay_per_channel() ? share.key : 0, gap = decay_per_channel() ? share.kQuadGap : 0;
+    return {entry(i).decay.quad(first), entry(i).decay.quad(first + gap)};
   }
 
   __device__ __forceinline__ void append(const auto& values, const Place& place, uint32_t channel, float x) const {

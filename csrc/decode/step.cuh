@@ -25,30 +25,22 @@ __device__ __forceinline__ void clear_output(const typename Config::Params& para
   write_output<Config>(params, place, place.part_of_head * kRows + threadIdx.x, 0.0f, threadIdx.x < kRows);
 }
 
-// Called by the whole block, once its inputs are published.
+// Called by the whole block, once its inputs are published. A ring is full.
 template <typename Config>
 __device__ __forceinline__ void step_tiles(const typename Config::Params& params, Shared<Config>& shared,
                                            const Place& place, TileQueue<Config>& tiles,
                                            PendingUpdates<Config>& pending, const Slot& final_slot,
                                            bool meets_cluster) {
   const bool has_norm = Config::kLayer && params.has_norm;
-  const bool defers = Config::kRing && !pending.is_full();
-  const bool stores = Config::kInPlace ? !defers : !final_slot.is_padding(params.final);
+  const bool stores = Config::kInPlace || !final_slot.is_padding(params.final);
   const float key_dot_query = warp_dot(shared.vector[kKey].quad(), shared.vector[kQuery].quad());
-  HeadVector* state_decay = &shared.decay;
-  if constexpr (Config::kRing) {
-    pending.store_count(place, defers ? pending.count() + 1 : 0);
-    if (defers) pending.append_key_and_decay(place, shared);
-    pending.publish_overlaps(place, shared);
-    state_decay = &shared.ring.decay;
-    __syncthreads();
-  }
+  if constexpr (Config::kRing) pending.store_count(place, 0);
   const Share<Config> share;
   KeyVector key, query, decay;
   const auto load_vectors = [&] {
     key = share.keys_of(shared.vector[kKey]);
     query = share.keys_of(shared.vector[kQuery]);
-    decay = share.keys_of(*state_decay);
+    decay = share.keys_of(shared.decay);
   };
   if constexpr (!Config::kRing) load_vectors();
   const float beta = shared.beta;
@@ -59,13 +51,13 @@ __device__ __forceinline__ void step_tiles(const typename Config::Params& params
     const float value = shared.vector[kValue].at[row];
     Tile tile = tiles.take(level, share);
     if constexpr (Config::kRing) {
-      if (!defers) pending.replay(tile, first_row, share);
+      tiles.release(level);
+      pending.replay(tile, first_row, share);
       load_vectors();  // only now, since the replay needs their registers
     }
     tile.decay(decay);
-    float2 products = tile.row_products(key, query, share, shared, level);
-    tiles.release(level);
-    if constexpr (Config::kRing) products = pending.correct(products, row, shared);
+    const float2 products = tile.row_products(key, query, share, shared, level);
+    if constexpr (!Config::kRing) tiles.release(level);
 
     const float update = params.has_beta ? __fmul_rn(beta, value - products.x) : value;
     const Quad updates = spread_over_rows<Config>(update);
@@ -75,12 +67,53 @@ __device__ __forceinline__ void step_tiles(const typename Config::Params& params
       if (has_norm && share.writes) gather_output(shared, place, row, output);
     }
     write_output<Config>(params, place, row, output, !has_norm && share.writes);
-    if (defers && share.writes) pending.append_update(place, row, update);
     if (stores) {
       tile.add_outer(updates, key);
       store_tile<Config>(params, tile, final_slot.row, place.head, first_row, share.key);
     }
   }
+}
+
+// In place of that while a ring has room. A tile is only multiplied, and at the end a thread finishes each row.
+template <typename Config>
+__device__ __forceinline__ void defer_step(const typename Config::Params& params, Shared<Config>& shared,
+                                           const Place& place, TileQueue<Config>& tiles,
+                                           PendingUpdates<Config>& pending, bool meets_cluster) {
+  const Share<Config> share;
+  const KeyVector decay = pending.total_decay(share, shared);
+  const KeyVector key = share.keys_of(shared.vector[kKey]) * decay,
+                  query = share.keys_of(shared.vector[kQuery]) * decay;
+  auto& sums = shared.ring.quarter_sums;
+  const auto multiply = [&](int level) {
+    const Tile tile = tiles.take(level, share);
+    tiles.release(level);
+    const uint32_t row = (first_tile<Config>(place) + level) * kTileRows + share.row + share.own;
+    sums[share.quarter][row] = tile.quarter_products(key, query, share);
+  };
+  constexpr int kEarly = Config::kDepth - 2;
+#pragma unroll
+  for (int level = 0; level < kEarly; ++level) multiply(level);
+
+  // All tiles have now been asked for, so this work hides behind the last two.
+  const float key_dot_query = warp_dot(shared.vector[kKey].quad(), shared.vector[kQuery].quad());
+  pending.store_count(place, pending.count() + 1);
+  pending.append_key_and_decay(place, shared);
+  pending.publish_overlaps(place, shared);
+  multiply(kEarly);
+  multiply(kEarly + 1);
+  __syncthreads();
+
+  if (meets_cluster) ptx::cluster_wait();
+  if (group_of<Config>(place)) return;
+  const uint32_t row = threadIdx.x;
+  const float2 products =
+      pending.correction(row, shared) + tree_sum<4>([&](int quarter) { return sums[quarter][row]; });
+  const float value = shared.vector[kValue].at[row];
+  const float update = params.has_beta ? __fmul_rn(shared.beta, value - products.x) : value;
+  const float output = __fmul_rn(params.scale, fmaf(update, key_dot_query, products.y));
+  if constexpr (Config::kLayer) gather_output(shared, place, row, output);
+  write_output<Config>(params, place, row, output, !(Config::kLayer && params.has_norm));
+  pending.append_update(place, row, update);
 }
 
 // A block that takes several heads in turn prepares q and k with the first one only.
@@ -119,7 +152,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
   }
 
   const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
-  if constexpr (Config::kRing) pending.load_entries(place);
+  if constexpr (Config::kRing) pending.load_entries(place, tiles);
   __syncthreads();
   // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
   ptx::release_dependents();
@@ -128,7 +161,9 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
   if (meets_cluster) ptx::cluster_arrive();
 
   if constexpr (Config::kByLines) tiles.step(params, place, shared, final_slot, meets_cluster);
-  else step_tiles(params, shared, place, tiles, pending, final_slot, meets_cluster);
+  else if (!Config::kRing || pending.is_full())
+    step_tiles(params, shared, place, tiles, pending, final_slot, meets_cluster);
+  else if constexpr (Config::kRing) defer_step(params, shared, place, tiles, pending, meets_cluster);
 
   if constexpr (Config::kLayer) {
     // Every block that reads this history has done so, and the first of them moves it on.

@@ -15,6 +15,9 @@ struct KeyVector {
   Quad first, second;
 
   __device__ __forceinline__ float operator[](int i) const { return (i < 4 ? first : second).at[i % 4]; }
+  __device__ __forceinline__ KeyVector operator*(const KeyVector& other) const {
+    return {first * other.first, second * other.second};
+  }
 };
 
 // Which elements of a tile are this thread's.
@@ -27,13 +30,15 @@ struct Share {
 
   uint32_t row, key;  // the first of each
   uint32_t own;       // which of its rows it finishes
-  bool writes;        // four threads finish each row, and one of them writes the results
+  uint32_t quarter;   // which it is of the four threads that finish that row
+  bool writes;        // the first of them writes the results
 
   __device__ __forceinline__ Share() {
     const uint32_t thread = threadIdx.x % kGroupThreads;
     row = (Config::kKeysLast ? thread / 16 : thread % 8) * kThreadRows;
     key = (Config::kKeysLast ? thread % 16 : thread / 8) * (kQuadGap == 4 ? 8 : 4);
     own = thread / kLaneGap % kThreadRows;
+    quarter = Config::kKeysLast ? thread / kThreadRows % 4 : thread / 32;
     writes = Config::kKeysLast ? thread % 16 < kThreadRows : thread < 32;
   }
 
@@ -90,17 +95,24 @@ struct Tile {
     for_each([&](int i, int j) { sums[i] = {fmaf(at[i][j], key[j], sums[i].x), fmaf(at[i][j], query[j], sums[i].y)}; });
   }
 
-  // (S k, S q) for the thread's own row. Called by the whole block, with successive values of `turn`.
+  // (S k, S q) for the thread's own row, over its quarter of the keys.
   template <typename Config>
-  __device__ __forceinline__ float2 row_products(const KeyVector& key, const KeyVector& query,
-                                                 const Share<Config>& share, Shared<Config>& shared, int turn) const {
+  __device__ __forceinline__ float2 quarter_products(const KeyVector& key, const KeyVector& query,
+                                                     const Share<Config>& share) const {
     float2 sums[kThreadRows];
     thread_products(key, query, sums);
 
     constexpr int kGap = Share<Config>::kLaneGap;
     const float2 even = trade_sums(2 * kGap, share.own & 2, sums[0], sums[2]);
     const float2 odd = trade_sums(2 * kGap, share.own & 2, sums[1], sums[3]);
-    float2 sum = trade_sums(kGap, share.own & 1, even, odd);
+    return trade_sums(kGap, share.own & 1, even, odd);
+  }
+
+  // The same over all keys. Called by the whole block, with successive values of `turn`.
+  template <typename Config>
+  __device__ __forceinline__ float2 row_products(const KeyVector& key, const KeyVector& query,
+                                                 const Share<Config>& share, Shared<Config>& shared, int turn) const {
+    float2 sum = quarter_products(key, query, share);
     if constexpr (Config::kKeysLast) {
       sum = sum + from_lane_across(4, sum);
       return sum + from_lane_across(8, sum);

@@ -24,6 +24,9 @@ template <typename Config>
 class TileQueue {
   static constexpr int kElementBytes = sizeof(typename Config::Stored);
   static constexpr int kStages = std::min(Config::kDepth, 8 / kElementBytes);
+  // A ring's entries cannot be asked for until their count has come, and arrive after all that was asked for earlier.
+  // So only 16 KiB go before them, which keep the memory busy meanwhile.
+  static constexpr int kFirstStages = Config::kRing ? std::min(kStages, 4 / kElementBytes) : kStages;
   static constexpr int kLines = (Config::kKeysLast ? kTileRows : kHeadDim) / kGroupWarps;  // of a warp
   static constexpr int kLineBytes = (Config::kKeysLast ? kHeadDim : kTileRows) * kElementBytes;
   static constexpr int kStageBytes = kLines * kLineBytes;
@@ -45,10 +48,21 @@ class TileQueue {
   __device__ __forceinline__ void start(const typename Config::Params& params, const Place& place) {
     source_ = ptx::advance(source_, place.row, params.initial.pool.stride[0]);
 #pragma unroll
-    for (int level = 0; level < kStages; ++level) {
+    for (int level = 0; level < kFirstStages; ++level) {
       request(level, place.is_live);
       ptx::commit_copies();
     }
+  }
+
+  // With a ring. Fills the other stages, and waits for the copies that were started before them.
+  __device__ __forceinline__ void fill_behind_entries() const {
+    ptx::commit_copies();
+#pragma unroll
+    for (int level = kFirstStages; level < kStages; ++level) {
+      request(level, true);
+      ptx::commit_copies();
+    }
+    ptx::wait_for_copy_groups<kStages - kFirstStages>();
   }
 
   __device__ __forceinline__ Tile take(int level, const Share<Config>& share) const {
