@@ -40,8 +40,8 @@
 
 #include <algorithm>
 
-#include "common/shared_limit.cuh"
 #include "prefill/activate.cuh"
+#include "prefill/chain.cuh"
 #include "prefill/invert.cuh"
 #include "prefill/join.cuh"
 #include "prefill/load.cuh"
@@ -130,33 +130,6 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
   run_roles<Config>(params, shared);
 }
 
-// The kernels of one call. Each may start early, and waits for the one before by itself.
-class Chain {
- public:
-  cudaError_t error = cudaSuccess;
-
-  Chain(Params& params, cudaStream_t stream) : params_(params), stream_(stream) {}
-
-  template <auto kKernel, int kSharedBytes = 0>
-  void launch(int blocks, int threads, unsigned cluster_blocks = 1) {
-    static_assert(kSharedBytes <= 227 * 1024);
-    if (!error && kSharedBytes) error = raise_shared_memory_limit<kSharedBytes, kKernel>();
-    if (error) return;
-    cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                        {.id = cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), kSharedBytes,
-                                       stream_,      attributes,    cluster_blocks > 1 ? 2u : 1u};
-    void* arguments[] = {&params_};
-    error = cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kKernel), arguments);
-  }
-
- private:
-  Params& params_;
-  cudaStream_t stream_;
-};
-
 template <Rule kRule, typename Element>
 cudaError_t launch(Params& params, cudaStream_t stream) {
   static_assert(sizeof(Record) == PLA_RECORD_BYTES && sizeof(Workspace) <= PLA_WORKSPACE_BYTES);
@@ -230,7 +203,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                    .teams = static_cast<uint32_t>(call.value_heads / call.team),
                    .slots = static_cast<uint32_t>(std::min(call.multiprocessors, kMostBlocks) / call.team)};
 
-  // This binds the device's context to the thread, which the tensor-map encoder needs.
+  // This binds the device's context to the thread, which the driver needs.
   int device;
   cudaError_t error = cudaGetDevice(&device);
   if (!error) error = cudaSetDevice(device);

@@ -31,13 +31,12 @@ __device__ __forceinline__ Box box_at(int token, int length, int head, int panel
   return {kSpan - length, panel, head, token + length};
 }
 
-inline auto tensor_map_encoder() {
-  static void* const encoder = [] {
-    void* found = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-    return found;
-  }();
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
+// Null if the driver has none of that name. The library does not link to it, so that it loads without one.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* found = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(found);
 }
 
 inline bool encode_token_map(CUtensorMap& map, const auto& view, cuuint64_t tokens, cuuint64_t heads) {
@@ -49,7 +48,7 @@ inline bool encode_token_map(CUtensorMap& map, const auto& view, cuuint64_t toke
   const cuuint64_t sizes[] = {element_bytes * kHeadDim / 2, kSpan, heads, tokens + 1, kSpan + 1};
   const cuuint64_t strides[] = {token_bytes, head_bytes, token_bytes, kWrap - token_bytes % kWrap};
   const cuuint32_t box[] = {kPanel, kChunk, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-  const auto encode = tensor_map_encoder();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, sizes, strides, box, steps,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
