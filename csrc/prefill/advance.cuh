@@ -209,17 +209,18 @@ __device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Tu
   if constexpr (kDelta) {
     Fragment rounded_residuals[kChunkTiles];
     round_tiles(rounded_residuals, residuals);
-    // The state decays behind whatever is waited for: the second readout, KDA's inverse, or else the solution.
-    constexpr bool kDecaysFirst = !kEarlyQueries;
-    if constexpr (!kEarlyQueries) start_readout<true>(outputs, rounded_state, readout.q, has_output);
-    if constexpr (kDecaysFirst) ptx::run_here(decay_state);
+    // The state decays behind whatever is waited for: the second readout, or else the solution.
+    if constexpr (!kEarlyQueries) {
+      start_readout<true>(outputs, rounded_state, readout.q, has_output);
+      ptx::run_here(decay_state);
+    }
     shared.inverted[stage].wait(turn.phase());
     const bool has_low_part = !uniform(triangles.has_one_part());
     ptx::wgmma_wait<0>();
     ptx::pin(outputs);
     start_triangular<false, Triangles::kInverseHigh>(writes, rounded_residuals, triangles);
     if (has_low_part) start_triangular<true, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
-    if constexpr (!kDecaysFirst) ptx::run_here(decay_state);
+    if constexpr (kEarlyQueries) ptx::run_here(decay_state);
   } else {
     decay_state();
   }

@@ -1,6 +1,7 @@
 // The kernels of one call. Each may start early, and waits for the one before by itself.
 #pragma once
 
+#include "common/driver.cuh"
 #include "common/shared_limit.cuh"
 #include "prefill/params.cuh"
 

@@ -81,8 +81,8 @@ __device__ __forceinline__ void run_roles(const Params& params, Shared<Config>& 
   __syncthreads();
 
   const int group = warp_index() / kGroupWarps, warp = warp_index() % kGroupWarps;
-  // ptxas lays these out from the last to the first. A launch prefetches only a kernel's first 64 KiB, so that must be
-  // the order in which a chunk needs them.
+  // ptxas lays these out from the last to the first. A launch seems to prefetch only a kernel's first 64 KiB, so
+  // that is the order in which a chunk needs them.
   if (group >= Config::kGroups - Config::kScanGroups) {
     ptx::set_warpgroup_registers<Config::kScanRegisters, Config::kLaunchRegisters>();
     run_scan(params, shared, group - (Config::kGroups - Config::kScanGroups), warp);

@@ -152,7 +152,7 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     }
     if (ptx::elect_one()) shared.chunk[turn.stage()] = chunk;
     supplier.supply(params, schedule, shared, turn, finished);
-    // No sooner, since the next kernel's launch prefetches its code, ahead of what this one still needs.
+    // No sooner, since the next kernel's launch seems to prefetch its code, ahead of what this one still needs.
     if (Config::kPlanned && chunk.flags & Chunk::kEnd && params.leads_to_join) ptx::release_dependents();
     if (turn.count >= Config::kStages - 1) {
       const Chunk& soon = shared.chunk[(turn.count - (Config::kStages - 2)) % Config::kStages];

@@ -17,18 +17,17 @@ class StripPublisher {
     strength_ = -unit_ * record.coefficients.prediction[strip * kStrip + tile_row(0, lane_)];
   }
 
-  template <int kFloats>
-  __device__ __forceinline__ void publish(const float (&products)[kFloats]) const {
+  __device__ __forceinline__ void publish(const float (&products)[8 * kChunkTiles]) const {
     // Registers cannot be indexed, so the tile on the diagonal is copied, for one copy of its code.
     float diagonal[8];
 #pragma unroll
-    for (int column = 0; column < kFloats / 8; ++column) {
+    for (int column = 0; column < kChunkTiles; ++column) {
       if (column && column > diagonal_column()) break;
 #pragma unroll
       for (int i = 0; i < 8; ++i) diagonal[i] = ptx::opaque(products[8 * column + i]);
     }
 #pragma unroll
-    for (int column = 0; column < kFloats / 8 - 1; ++column) {
+    for (int column = 0; column < kChunkTiles - 1; ++column) {
       if (column >= diagonal_column()) break;
       publish_lower(products + 8 * column, column);
     }

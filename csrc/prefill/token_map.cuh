@@ -8,8 +8,7 @@
 // simpler, but a load that is out of bounds faults if the origin is not mapped.
 #pragma once
 
-#include <cuda_runtime.h>
-
+#include "common/driver.cuh"
 #include "prefill/operands.cuh"
 #include "ptx/tma.cuh"
 
@@ -29,14 +28,6 @@ struct alignas(16) Box {
 
 __device__ __forceinline__ Box box_at(int token, int length, int head, int panel) {
   return {kSpan - length, panel, head, token + length};
-}
-
-// Null if the driver has none of that name. The library does not link to it, so that it loads without one.
-template <typename Function>
-Function* driver_function(const char* name) {
-  void* found = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault);
-  return reinterpret_cast<Function*>(found);
 }
 
 inline bool encode_token_map(CUtensorMap& map, const auto& view, cuuint64_t tokens, cuuint64_t heads) {

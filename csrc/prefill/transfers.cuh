@@ -43,9 +43,8 @@ __device__ __forceinline__ void request_values(const Params& params, Shared<Conf
 template <typename Config>
 __device__ __forceinline__ void store_output(const Params& params, Shared<Config>& shared, Turn<Config> turn, Box box) {
   static_assert(Config::kStages % kValueStages == 0);
-  // This fences the scan's stores, where it would hold up the serial chain.
   if (box.length() && ptx::elect_one()) {
-    ptx::fence_async_proxy();
+    ptx::fence_async_proxy();  // for the scan's stores, where it would hold up the serial chain
 #pragma unroll
     for (int panel = 0; panel < Config::kScanGroups; ++panel) {
       ptx::tma_store(params.out_map, box.panel(panel), &shared.ring.values(turn)[panel]);
