@@ -41,6 +41,12 @@ struct RawScalar {
     word = ptx::load_word_if(dtype == kFloat32, from, 0);
   }
 
+  // Otherwise it keeps what it held.
+  __device__ __forceinline__ void fetch_if(bool condition, const char* from, DType dtype) {
+    half_word = ptx::load_half_word_if(condition && dtype != kFloat32, from, half_word);
+    word = ptx::load_word_if(condition && dtype == kFloat32, from, word);
+  }
+
   __device__ __forceinline__ float decode(DType dtype) const {
     const float narrow =
         dtype == kFloat16 ? __half2float(__ushort_as_half(half_word)) : __uint_as_float(half_word << 16);

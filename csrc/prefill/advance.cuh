@@ -5,6 +5,7 @@
 #pragma once
 
 #include "prefill/pipeline.cuh"
+#include "prefill/rescale.cuh"
 #include "prefill/state.cuh"
 
 namespace pla::prefill {
@@ -81,6 +82,17 @@ struct LaneColumns {
   }
 };
 
+// With bf16, one instruction both multiplies a value by a power of two and makes it the upper half of a float.
+template <typename Element>
+__device__ __forceinline__ float weigh_value(uint32_t pair, bool second, float power, float weight) {
+  if constexpr (std::is_same_v<Element, half>) {
+    return (weight * power) * (second ? unpack<half>(pair).y : unpack<half>(pair).x);
+  } else {
+    const nv_bfloat16 value = second ? bit_cast<nv_bfloat162>(pair).y : bit_cast<nv_bfloat162>(pair).x;
+    return weight * bit_cast<float>(__hfma2({value, value}, bit_cast<nv_bfloat162>(power), bit_cast<nv_bfloat162>(0)));
+  }
+}
+
 // Turns the predictions S K^T, if the rule has any, into the residuals R.
 template <typename Element, bool kDelta>
 __device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, const Fragment (&values)[kChunkTiles],
@@ -91,10 +103,9 @@ __device__ __forceinline__ void subtract_from_values(TokenTiles& residuals, cons
                             prediction = coefficients.prediction.columns(tile);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float2 pair = unpack<Element>(values[tile].quarter[i / 2]);
+      const float weighed = weigh_value<Element>(values[tile].quarter[i / 2], i % 2, scale, value[i]);
       float& residual = residuals[8 * tile + i];
-      if constexpr (kDelta) residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x) - prediction[i] * residual;
-      else residual = (value[i] * scale) * (i % 2 ? pair.y : pair.x);
+      residual = kDelta ? fmaf(-prediction[i], residual, weighed) : weighed;
     }
   }
 }
@@ -136,134 +147,169 @@ __device__ __forceinline__ void round_tiles(Fragment (&fragments)[kTiles], const
   ptx::pin(fragments);
 }
 
-// Moves the state's scale if the residuals or the decayed state have left its range.
+// Rounds the residuals, and first moves the state's scale if they or the decayed state have left its range.
 // Returns the factor that all other scaled data still need.
-__device__ __forceinline__ float keep_in_range(State& state, TokenTiles& residuals, float largest_state) {
-  const float largest = warp_max(fmaxf(largest_magnitude(residuals), largest_state));
-  float rescale = 1.0f;
-  if (!State::in_range(largest)) [[unlikely]] {
-    rescale = state.follow(largest);
-    scale_all(residuals, rescale);
-  }
+__device__ __forceinline__ float round_in_range(Fragment (&rounded)[kChunkTiles], State& state, TokenTiles& residuals,
+                                                float largest_state) {
+  round_tiles(rounded, residuals);
+  if (State::in_range(warp_max(fmaxf(largest_magnitude(rounded), largest_state)))) [[likely]]
+    return 1.0f;
+  const float rescale = state.follow(warp_max(fmaxf(largest_magnitude(residuals), largest_state)));
+  scale_all(residuals, rescale);
+  round_tiles(rounded, residuals);
   return rescale;
 }
 
-// Advances the state over one chunk. Its output, if it has any, is left where the values were.
+// The writes, decayed to the chunk's end.
+__device__ __forceinline__ void decay_writes(Fragment (&decayed)[kChunkTiles], const Fragment (&writes)[kChunkTiles],
+                                             const HalfPerToken::Columns& powers) {
+#pragma unroll
+  for (int i = 0; i < 4 * kChunkTiles; ++i)
+    decayed[i / 4].quarter[i % 4] = multiply_pairs<half>(writes[i / 4].quarter[i % 4], powers.pairs[i / 2]);
+  ptx::pin(decayed);
+}
+
+// What is known of a chunk's output when its code is compiled.
+enum class Output { kNone, kAlways, kOptional };
+
+// The two halves of a chunk, and the registers that pass between them.
 template <typename Config>
-__device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp,
-                                        bool has_values, bool has_output) {
-  using Element = typename Config::Element;
-  constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
-  // With registers for both readouts at once, the second runs behind the arithmetic on the first.
-  constexpr bool kEarlyQueries = Config::kScanGroups == 1 || !kDelta;
-  const uint32_t stage = turn.stage();
-  const auto &readout = shared.ring.readout(turn).panel[0], &update = shared.ring.update(turn).panel[0];
-  Triangles& triangles = shared.ring.triangles(turn);
-  const auto& coefficients = shared.ring.coefficients(turn);
-  const auto values_address = [&] {
-    const uint32_t lane = ptx::opaque(lane_index());
-    return ptx::shared_address(&shared.ring.values(turn)[group]) +
-           Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2);
-  };
+class ChunkScan {
+ public:
+  __device__ __forceinline__ ChunkScan(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp)
+      : state_(state), shared_(shared), turn_(turn), group_(group), warp_(warp) {}
 
-  Fragment rounded_state[kHeadTiles];
-  TokenTiles residuals, outputs;
-  round_tiles(rounded_state, state.values);
-  if constexpr (!Config::kMakesRecords) shared.prepared[stage].wait(turn.phase());
-  if constexpr (kDelta) start_readout(residuals, rounded_state, readout.k);
-  if constexpr (kEarlyQueries) start_readout(outputs, rounded_state, readout.q);
+  __device__ __forceinline__ void find_residuals() {
+    const auto& coefficients = shared_.ring.coefficients(turn_);
+    round_tiles(rounded_state_, state_.values);
+    if constexpr (!Config::kMakesRecords) shared_.prepared[turn_.stage()].wait(turn_.phase());
+    TokenTiles residuals;
+    if constexpr (kDelta) start_readout(residuals, rounded_state_, readout().k);
+    if constexpr (kEarlyQueries) start_readout(outputs_, rounded_state_, readout().q);
 
-  float decay = 1.0f, largest_state;
-  if constexpr (kPerChannel) {
-    largest_state = largest_after(rounded_state, coefficients.channel_decay);
-  } else {
-    decay = ptx::exp2(coefficients.log_decay[kChunk - 1]);
-    largest_state = decay * largest_magnitude(rounded_state);
-  }
-  largest_state = ptx::opaque(largest_state);
-  shared.values_loaded[turn.value_stage()].wait(turn.value_phase());
-  const uint32_t first_values = values_address();
-  Fragment values[kChunkTiles];
-#pragma unroll
-  for (int tile = 0; tile < kChunkTiles; ++tile) {
-    values[tile] = {};
-    if (has_values) values[tile] = ptx::load_fragment<true>(first_values + tile * kTile * kRowBytes);
-  }
-  if constexpr (kDelta) {
-    ptx::wgmma_wait<kEarlyQueries>();
-    ptx::pin(residuals);
-  }
-  subtract_from_values<Element, kDelta>(residuals, values, power_of_two(state.exponent), coefficients);
-  if constexpr (!kDelta) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(outputs);
-  }
-  const float rescale = keep_in_range(state, residuals, largest_state);
-
-  TokenTiles solved;
-  TokenTiles& writes = kDelta ? solved : residuals;
-  const auto decay_state = [&] {
-    if constexpr (kPerChannel) scale_state(state, coefficients.channel_decay, rescale);
-    else scale_all(state.values, decay * rescale);
-  };
-  if constexpr (kDelta) {
-    Fragment rounded_residuals[kChunkTiles];
-    round_tiles(rounded_residuals, residuals);
-    // The state decays behind whatever is waited for: the second readout, or else the solution.
-    if constexpr (!kEarlyQueries) {
-      start_readout<true>(outputs, rounded_state, readout.q, has_output);
-      ptx::run_here(decay_state);
+    float largest_state;
+    if constexpr (kPerChannel) {
+      largest_state = largest_after(rounded_state_, coefficients.channel_decay);
+    } else {
+      decay_ = ptx::exp2(coefficients.log_decay[kChunk - 1]);
+      largest_state = decay_ * largest_magnitude(rounded_state_);
     }
-    shared.inverted[stage].wait(turn.phase());
-    const bool has_low_part = !uniform(triangles.has_one_part());
-    ptx::wgmma_wait<0>();
-    ptx::pin(outputs);
-    start_triangular<false, Triangles::kInverseHigh>(writes, rounded_residuals, triangles);
-    if (has_low_part) start_triangular<true, Triangles::kInverseLow>(writes, rounded_residuals, triangles);
-    if constexpr (kEarlyQueries) ptx::run_here(decay_state);
-  } else {
-    decay_state();
-  }
-
-  // The writes as they are, for the output, and decayed to the chunk's end, for the state.
-  Fragment rounded_writes[kChunkTiles], decayed_writes[kChunkTiles];
-  scale_all(outputs, rescale);
-  if constexpr (kPerChannel) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(writes);
-    round_tiles(rounded_writes, writes);
-    if (has_output) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
-    start_update(state, rounded_writes, update.k, update.q);
-  } else {
-    ptx::wgmma_wait<0>();
-    ptx::pin(writes);
-#pragma unroll
-    for (int tile = 0; tile < kChunkTiles; ++tile) {
-      const PerToken::Columns decays = coefficients.to_end.columns(tile);
-      rounded_writes[tile] = round_tile(writes + 8 * tile);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) writes[8 * tile + i] *= decays[i];
-      decayed_writes[tile] = round_tile(writes + 8 * tile);
-    }
-    ptx::pin(rounded_writes);
-    ptx::pin(decayed_writes);
-    if (has_output) start_triangular<true, Triangles::kScores>(outputs, rounded_writes, triangles);
-    start_update(state, decayed_writes, update.k);
-  }
-
-  LaneColumns factors(coefficients.output);
-  scale_all(factors.values, power_of_two(-state.exponent));
-  const uint32_t first_outputs = values_address();
-  ptx::wgmma_wait<1>();
-  ptx::pin(outputs);
-  if (has_output) {
-    factors.scale(outputs);
+    largest_state = ptx::opaque(largest_state);
+    shared_.values_loaded[turn_.value_stage()].wait(turn_.value_phase());
+    const uint32_t first_values = values_address();
+    Fragment values[kChunkTiles];
 #pragma unroll
     for (int tile = 0; tile < kChunkTiles; ++tile)
-      ptx::store_fragment<true>(first_outputs + tile * kTile * kRowBytes, round_tile<Element>(outputs + 8 * tile));
+      values[tile] = ptx::load_fragment<true>(first_values + tile * kTile * kRowBytes);
+    if constexpr (kDelta) {
+      ptx::wgmma_wait<kEarlyQueries>();
+      ptx::pin(residuals);
+    }
+    subtract_from_values<Element, kDelta>(residuals, values, power_of_two(state_.exponent), coefficients);
+    if constexpr (!kDelta) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(outputs_);
+    }
+    rescale_ = round_in_range(writes_, state_, residuals, largest_state);
   }
-  ptx::wgmma_wait<0>();
-  ptx::pin(state.values);
+
+  // The output, if there is any, is left where the values were.
+  template <Output kOutput>
+  __device__ __forceinline__ void finish(bool has_output) {
+    const auto& coefficients = shared_.ring.coefficients(turn_);
+    const auto& update = shared_.ring.update(turn_).panel[0];
+    Triangles& triangles = shared_.ring.triangles(turn_);
+    // The state decays behind whatever is waited for: the second readout, or else the solution.
+    constexpr bool kLateQueries = !kEarlyQueries && kOutput != Output::kNone;
+    if constexpr (kLateQueries) {
+      start_readout<kOutput == Output::kOptional>(outputs_, rounded_state_, readout().q, has_output);
+      ptx::run_here([&] { decay_state(); });
+    }
+    TokenTiles solved;
+    if constexpr (kDelta) {
+      shared_.inverted[turn_.stage()].wait(turn_.phase());
+      const bool has_low_part = !uniform(triangles.has_one_part());
+      if constexpr (kOutput != Output::kNone) {
+        ptx::wgmma_wait<0>();
+        ptx::pin(outputs_);
+      }
+      start_triangular<false, Triangles::kInverseHigh>(solved, writes_, triangles);
+      if (has_low_part) start_triangular<true, Triangles::kInverseLow>(solved, writes_, triangles);
+    }
+    if constexpr (!kLateQueries) ptx::run_here([&] { decay_state(); });
+    if constexpr (kOutput != Output::kNone) scale_all(outputs_, rescale_);
+
+    HalfPerToken::Columns powers;
+    if constexpr (!kPerChannel) powers = coefficients.to_end.columns();
+    if constexpr (kDelta) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(solved);
+      round_tiles(writes_, solved);
+    }
+    Fragment decayed[kChunkTiles];
+    if constexpr (!kPerChannel) decay_writes(decayed, writes_, powers);
+
+    LaneColumns factors(coefficients.output);
+    if (has_output) start_triangular<true, Triangles::kScores>(outputs_, writes_, triangles);
+    if constexpr (kPerChannel) start_update(state_, writes_, update.k, update.q);
+    else start_update(state_, decayed, update.k);
+    if constexpr (kOutput != Output::kNone) store_outputs(factors, has_output);
+    ptx::wgmma_wait<0>();
+    ptx::pin(state_.values);
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr bool kDelta = Config::kRule != kLightning, kPerChannel = Config::kRule == kKda;
+  // With registers for both readouts at once, the second runs behind the arithmetic on the first.
+  static constexpr bool kEarlyQueries = Config::kScanGroups == 1 || !kDelta;
+
+  State& state_;
+  Shared<Config>& shared_;
+  const Turn<Config> turn_;
+  const int group_, warp_;
+  Fragment rounded_state_[kHeadTiles];
+  Fragment writes_[kChunkTiles];  // R, and then W
+  TokenTiles outputs_;
+  float decay_, rescale_;
+
+  __device__ __forceinline__ const auto& readout() const { return shared_.ring.readout(turn_).panel[0]; }
+
+  __device__ __forceinline__ uint32_t values_address() const {
+    const uint32_t lane = ptx::opaque(lane_index());
+    return ptx::shared_address(&shared_.ring.values(turn_)[group_]) +
+           Panel::offset(lane % 8 + lane / 16 * 8, 2 * warp_ + lane / 8 % 2);
+  }
+
+  __device__ __forceinline__ void decay_state() {
+    if constexpr (kPerChannel) scale_state(state_, shared_.ring.coefficients(turn_).channel_decay, rescale_);
+    else scale_all(state_.values, decay_ * rescale_);
+  }
+
+  // Behind the state's update.
+  __device__ __forceinline__ void store_outputs(LaneColumns& factors, bool has_output) {
+    scale_all(factors.values, power_of_two(-state_.exponent));
+    const uint32_t first = values_address();
+    ptx::wgmma_wait<1>();
+    ptx::pin(outputs_);
+    if (!has_output) return;
+    factors.scale(outputs_);
+#pragma unroll
+    for (int tile = 0; tile < kChunkTiles; ++tile)
+      ptx::store_fragment<true>(first + tile * kTile * kRowBytes, round_tile<Element>(outputs_ + 8 * tile));
+  }
+};
+
+// Advances the state over one chunk. GDN's silent chunks, the bulk of a split's extra work, finish in code of their
+// own.
+template <typename Config>
+__device__ __forceinline__ void advance(State& state, Shared<Config>& shared, Turn<Config> turn, int group, int warp,
+                                        bool has_output) {
+  ChunkScan<Config> scan(state, shared, turn, group, warp);
+  scan.find_residuals();
+  if constexpr (Config::kPlanned && Config::kRule != kGdn) scan.template finish<Output::kOptional>(has_output);
+  else if (Config::kPlanned && !has_output) scan.template finish<Output::kNone>(false);
+  else scan.template finish<Output::kAlways>(true);
 }
 
 }  // namespace pla::prefill

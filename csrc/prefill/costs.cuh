@@ -8,7 +8,7 @@ namespace pla::prefill {
 // In sixteenths of a chunk's time, which for KDA is more than twice as long.
 constexpr bool kSlowChunks = PLA_RULE == kKda;
 constexpr int kChunkCost = 16;
-constexpr int kSilentCost = kSlowChunks ? kChunkCost : 12;  // a chunk that only advances the state
+constexpr int kSilentCost = kSlowChunks ? kChunkCost : 11;  // a chunk that only advances the state
 constexpr int kJobCost = kSlowChunks ? 12 : 20;             // a state in and out
 constexpr int kEmptyCost = 6;                               // a sequence with no tokens
 constexpr int kWarmUpCost = kSlowChunks ? 16 : 36;          // once: planning the warm-ups, finding and checking them
@@ -18,16 +18,25 @@ constexpr int kLeastGain = kWarmUpCost + 4 * kChunkCost;    // below this, no sp
 constexpr int kLeastSplit = 6;                              // chunks
 constexpr int kNever = INT32_MAX / 4;
 
-__device__ __forceinline__ int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
+__host__ __device__ constexpr int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
 __device__ __forceinline__ int silent_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
 __device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / silent_cost(chunks); }
 
 // With half a head for each block, in `rounds`. KDA first makes records, in a kernel that takes three chunks' time to
 // start and then two thirds of an even `share` of the work.
 template <Rule kRule>
-__device__ __forceinline__ int half_heads_cost(int most_chunks, int rounds, int share) {
+__host__ __device__ constexpr int half_heads_cost(int most_chunks, int rounds, int share) {
   if (kRule == kKda) return 3 * kChunkCost + share - share / 3 + rounds * (7 * most_chunks / 2);
   return kJobCost + (kRule == kGdn ? 10 : 8) * most_chunks;
+}
+
+// Whether a plan would take half heads without looking further, even if one sequence had all the tokens.
+template <Rule kRule>
+bool half_heads_suffice(const PrefillArguments& call) {
+  if (kRule == kKda || !call.half_heads) return false;
+  const int chunks = divide_up(call.tokens, kChunk);
+  const int share = int64_t{job_cost(chunks)} * call.value_heads / call.multiprocessors;
+  return half_heads_cost<kRule>(chunks, 1, share) <= share + kLeastGain;
 }
 
 struct LongUnit {

@@ -40,15 +40,20 @@ __device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
   }
   __syncwarp();
 
-  const auto store = [&](int strip, int side, const SplitFragment& split) {
-    uint8_t* at = triangles.bytes + Triangles::tile_offset(tile, tile) + strip * Triangles::kStripBytes + side * 128;
-    reinterpret_cast<uint4*>(at + Triangles::kInverseHigh)[row] = bit_cast<uint4>(split.high);
-    reinterpret_cast<uint4*>(at + Triangles::kInverseLow)[row] = bit_cast<uint4>(split.low);
+  const auto store = [&](bool high, bool low) {
+    const auto store_quarter = [&](int strip, int side, const SplitFragment& split) {
+      uint8_t* at = triangles.bytes + Triangles::tile_offset(tile, tile) + strip * Triangles::kStripBytes + side * 128;
+      if (high) reinterpret_cast<uint4*>(at + Triangles::kInverseHigh)[row] = bit_cast<uint4>(split.high);
+      if (low) reinterpret_cast<uint4*>(at + Triangles::kInverseLow)[row] = bit_cast<uint4>(split.low);
+    };
+    store_quarter(0, 0, split_tile(upper));
+    store_quarter(0, 1, {});
+    store_quarter(1, 0, split_tile(lower));
+    store_quarter(1, 1, split_tile(lower + kHalf));
   };
-  store(0, 0, split_tile(upper));
-  store(0, 1, {});
-  store(1, 0, split_tile(lower));
-  store(1, 1, split_tile(lower + kHalf));
+  // KDA's scan waits for this warp, so it does not wait to learn whether the low part is needed.
+  constexpr bool kEagerLow = PLA_RULE == kKda;
+  store(true, kEagerLow);
 
   float squares = -2.0f;  // less the diagonal's
 #pragma unroll
@@ -58,8 +63,10 @@ __device__ __forceinline__ void invert_diagonal_tiles(Triangles& triangles) {
   }
   constexpr float kUnit = 1 << 10;
   const float coupling = strength <= kMostStrength ? fminf(squares, 2 * kMostCoupling) : 2 * kMostCoupling;
-  triangles.has_one_part() =
+  const bool has_one_part =
       __reduce_add_sync(kAllLanes, __float2int_rn(coupling * kUnit)) <= int(kMostCoupling * kUnit);
+  triangles.has_one_part() = has_one_part;
+  if (!kEagerLow && !has_one_part) store(false, true);
 }
 
 template <bool kLow, bool kTranspose = false>

@@ -13,13 +13,16 @@
 //   S      <- S 2^G[last] + W diag(D[last, :]) K'                     [V, K]
 //
 // Operands are fp16 and sums are fp32. T may have a low part too, and state.cuh keeps S, R and W in range.
-// P and Q' 2^G are stored times 2^kReadoutLift.
+//
+// The fp16 tiles are multiplied only by powers of two, which is cheap and rounds nothing. With the nearest integers
+// u to G, and w to G[last] - G, Q' is stored times 2^u, and W is kept times m = 2^(G[last] - G - w), so that its decay
+// to the chunk's end is 2^w. A, P and the coefficients take up the difference. P and Q' are also 2^kReadoutLift larger.
 //
 // Roles. A chunk passes through all four in one stage of a ring, so each works on a different chunk.
 //
 //   role      threads          waits for                            makes                  signals
 //   load      1 warp           scanned (4 chunks back)              Q, K, V, G, beta       loaded, values_loaded
-//   prepare   1 group          loaded                               A, P; then K', Q' 2^G  coupled; prepared
+//   prepare   1 group          loaded                               A, P; then K', Q' 2^u  coupled; prepared
 //   invert    3 warps          coupled                              T                      inverted
 //   scan      2 or 1 groups    prepared, values_loaded, inverted    O, S                   scanned
 //
@@ -152,6 +155,7 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
     }
   };
 
+  if (half_heads_suffice<kRule>(call)) params.call.workspace = nullptr;
   if (call.workspace) {
     const int blocks = params.slots * call.team;
     chain.launch<plan_kernel<kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);

@@ -15,11 +15,17 @@ struct GateSupplier {
 
   __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule,
                                              Turn<Config> turn) {
-    const Chunk& chunk = schedule.chunk;
-    if (chunk.flags & Chunk::kFirst) [[unlikely]]
-      gates.open(params.call, schedule.token, chunk.box.head);
-    if (turn.is_own()) gates.fetch(params, chunk.box.length());
-    gates.advance(params);
+    if (schedule.chunk.flags & Chunk::kFirst) [[unlikely]] {
+      const int skipped = turn.is_own() ? 0 : kChunk;
+      gates.open(params, schedule.token + skipped, schedule.tokens_to_load() - skipped, schedule.chunk.box.head);
+    }
+  }
+
+  // The next own chunk's gates are fetched at once, as their trip to memory takes most of a chunk's time.
+  __device__ __forceinline__ void publish_gates(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
+    gates.publish(params, shared.ring.coefficients(turn));
+    shared.loaded[turn.stage()].arrive_as_warp();
+    gates.advance(params, Config::kClusterBlocks * kChunk);
   }
 };
 
@@ -36,8 +42,7 @@ struct Supplier : GateSupplier<Config> {
     if (chunk.length && ptx::elect_one())
       request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
     store_output(params, shared, turn, finished);
-    this->gates.publish(params, shared.ring.coefficients(turn));
-    loaded.arrive_as_warp();
+    this->publish_gates(params, shared, turn);
     if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
     // The values wait for a free buffer until one chunk before their use, too late for a trip to DRAM.
     if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
@@ -55,11 +60,11 @@ struct Supplier<Config> : GateSupplier<Config> {
       shared.other_scanned[turn.stage() / 2].wait(turn.phase() ^ 1);
       if (chunk.length && ptx::elect_one())
         request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, true, loaded);
-      this->gates.publish(params, shared.ring.coefficients(turn));
+      this->publish_gates(params, shared, turn);
     } else {
       expect_chunk(shared, turn);
+      loaded.arrive_as_warp();
     }
-    loaded.arrive_as_warp();
     if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
   }
 };

@@ -3,7 +3,7 @@
 //
 //   role    threads  waits for                         moves                          signals
 //   load    1 warp   scanned; if own, other_scanned    if own, Q, K, G and beta       loaded; else other_scanned there
-//   send    1 warp   prepared; inverted                K', Q' 2^G; T and P            prepared and inverted there
+//   send    1 warp   prepared; inverted                K', Q' 2^u; T and P            prepared and inverted there
 //   store   1 warp   loaded, scanned (2 chunks back)   O out and V in                 values_loaded
 #pragma once
 

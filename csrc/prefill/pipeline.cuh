@@ -53,6 +53,11 @@ struct alignas(16) Chunk {
   __device__ __forceinline__ bool has_output() const { return !(flags & kSilent); }
   __device__ __forceinline__ bool has_values() const { return length && !(flags & kNoValues); }
 
+  // An empty box arrives as zeros.
+  __device__ __forceinline__ Box value_box() const {
+    return {flags & kNoValues ? kSpan : box.row, box.first_panel, box.head, box.end};
+  }
+
   __device__ __forceinline__ Box output_box() const {
     return {has_output() ? kSpan - length : kSpan, box.first_panel, box.head, end};
   }

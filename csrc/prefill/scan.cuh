@@ -142,7 +142,7 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
     if (chunks == 0) pass_turn(shared, turn);
     const int silent_chunks = Config::kPlanned ? uniform(job.silent_chunks) : 0;
     for (int done = 0; done < chunks;) {
-      const bool has_output = done >= silent_chunks, has_values = has_output || job.source.kind != Endpoint::kIdentity;
+      const bool has_output = done >= silent_chunks;
       if constexpr (Config::kMakesRecords) make_record(params, shared, turn, group * kGroupWarps + warp);
       // This late, so that KDA's state arrives while its record is made. A batch-invariant call chooses afresh for each
       // chunk, as would one that began with it.
@@ -154,7 +154,7 @@ __device__ __forceinline__ void run_scan(const Params& params, Shared<Config>& s
       const uint32_t stop = turn.count + run;
 #pragma unroll 1
       do {
-        advance(state, shared, turn, group, warp, has_values, has_output);
+        advance(state, shared, turn, group, warp, has_output);
         shared.scanned[turn.stage()].arrive_as_warp();
       } while (++turn.count != stop);
       done += run;

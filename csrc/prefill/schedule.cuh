@@ -17,6 +17,9 @@ class Schedule {
 
   __device__ __forceinline__ const Job& job() const { return shared_.job(jobs_ - 1); }
 
+  // Of the job, from this chunk on.
+  __device__ __forceinline__ int tokens_to_load() const { return chunk.flags & Chunk::kPadding ? 0 : end_ - token; }
+
   // Moves to the next chunk. After the last one, `chunk` is empty and has the flag kEnd.
   __device__ __forceinline__ void advance(const Params& params) {
     token += kChunk;

@@ -12,44 +12,42 @@ constexpr float kLogDecayFloor = -128.0f;
 template <bool kHasBeta>
 class ChunkGates {
  public:
-  // Once for each sequence and head.
-  __device__ __forceinline__ void open(const PrefillArguments& call, int token, int head) {
-    g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, token + 2 * lane_index(), head, 0)));
-    if constexpr (!kHasBeta) return;
-    beta_address_ =
-        static_cast<const char*>(float_address(call.beta, offset_of(call.beta, token + 2 * lane_index(), head)));
-    if (call.gate.kind == kActivated) return;
-    a_log_ = fetch_scalar(call.gate.a_log, head);
-    dt_bias_ = fetch_scalar(call.gate.dt_bias, head, 0);
-  }
-
-  __device__ __forceinline__ void fetch(const Params& params, int tokens) {
+  // Once for each job, which has `tokens` from `token` on. This and advance() fetch a chunk.
+  __device__ __forceinline__ void open(const Params& params, int token, int tokens, int head) {
+    const PrefillArguments& call = params.call;
+    const int own = token + 2 * lane_index();
     present_ = tokens - 2 * lane_index();
-    fetch_pair(g_, g_address_, params.g_token_bytes, params.call.g.dtype);
-    if constexpr (kHasBeta) fetch_pair(beta_, beta_address_, params.beta_token_bytes, params.call.beta.dtype);
+    g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, own, head, 0)));
+    if constexpr (kHasBeta) {
+      beta_address_ = static_cast<const char*>(float_address(call.beta, offset_of(call.beta, own, head)));
+      if (call.gate.kind != kActivated) {
+        a_log_ = fetch_scalar(call.gate.a_log, head);
+        dt_bias_ = fetch_scalar(call.gate.dt_bias, head, 0);
+      }
+    }
+    fetch(params);
   }
 
-  __device__ __forceinline__ void advance(const Params& params) {
-    g_address_ += kChunk * params.g_token_bytes;
-    if constexpr (kHasBeta) beta_address_ += kChunk * params.beta_token_bytes;
+  __device__ __forceinline__ void advance(const Params& params, int tokens) {
+    present_ -= tokens;
+    g_address_ += tokens * params.g_token_bytes;
+    if constexpr (kHasBeta) beta_address_ += tokens * params.beta_token_bytes;
+    fetch(params);
   }
 
   __device__ __forceinline__ void publish(const Params& params, Coefficients& coefficients) const;
 
  private:
-  const char *g_address_, *beta_address_;
-  uint32_t g_[2] = {}, beta_[2] = {};
-  RawScalar a_log_ = {}, dt_bias_ = {};
-  int present_;
+  const char *g_address_ = nullptr, *beta_address_ = nullptr;
+  RawScalar g_[2] = {}, beta_[2] = {}, a_log_ = {}, dt_bias_ = {};
+  int present_ = 0;  // tokens of the job, from this lane's first on
 
-  // One branch for the type, since a load waits for any other that may write its register.
-  __device__ __forceinline__ void fetch_pair(uint32_t (&pair)[2], const char* first, int64_t step, DType dtype) const {
-    if (dtype == kFloat32) {
+  __device__ __forceinline__ void fetch(const Params& params) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) pair[i] = ptx::load_word_if(i < present_, first + i * step, 0);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) pair[i] = i < present_ ? ptx::load_half_word(first + i * step) : 0;
+    for (int i = 0; i < 2; ++i) {
+      g_[i].fetch_if(i < present_, g_address_ + i * params.g_token_bytes, params.call.g.dtype);
+      if constexpr (kHasBeta)
+        beta_[i].fetch_if(i < present_, beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype);
     }
   }
 };
@@ -58,8 +56,8 @@ template <bool kHasBeta>
 __device__ __forceinline__ void ChunkGates<kHasBeta>::publish(const Params& params, Coefficients& coefficients) const {
   const PrefillArguments& call = params.call;
   const int lane = lane_index();
-  float log_decay[2] = {decode_float(g_[0], call.g.dtype), decode_float(g_[1], call.g.dtype)};
-  float beta[2] = {decode_float(beta_[0], call.beta.dtype), decode_float(beta_[1], call.beta.dtype)};
+  float log_decay[2] = {g_[0].decode(call.g.dtype), g_[1].decode(call.g.dtype)};
+  float beta[2] = {beta_[0].decode(call.beta.dtype), beta_[1].decode(call.beta.dtype)};
   if constexpr (!kHasBeta) {
     beta[0] = beta[1] = 1.0f;
   } else if (params.activation.kind != kActivated) {

@@ -27,8 +27,8 @@ template <typename Config>
 __device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
   const Chunk& chunk = shared.chunk[turn.stage()];
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
-  if (chunk.has_values() && ptx::elect_one()) {
-    const Box box = chunk.box;
+  if (chunk.length && ptx::elect_one()) {
+    const Box box = chunk.value_box();
     ptx::tma_wait_store_reads();
     loaded.expect_bytes(Config::kScanGroups * sizeof(Panel));
 #pragma unroll

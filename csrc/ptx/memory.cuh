@@ -35,6 +35,14 @@ __device__ __forceinline__ uint32_t load_half_word(const void* from) {
   return x;
 }
 
+__device__ __forceinline__ uint32_t load_half_word_if(bool condition, const void* from, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(from), "r"(uint32_t{condition})
+               : "memory");
+  return otherwise;
+}
+
 __device__ __forceinline__ uint32_t load_word_if(bool condition, const void* from, uint32_t otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
                : "+r"(otherwise)

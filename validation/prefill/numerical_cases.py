@@ -54,6 +54,8 @@ def _degenerate(base: Recipe) -> Iterator[Case]:
 def _decay(base: Recipe) -> Iterator[Case]:
     for g in (-6, -20, -100):
         yield case(f"decay/constant{g}", base.but(filled(g=g), lengths=(70,)), size=TINY if g == -100 else SMALL)
+    # Within a chunk it passes through every power of two of fp16, and then below them.
+    yield case("decay/constant-0.4", base.but(filled(g=-0.4)))
     two = base.but(lengths=(111, 192))
     yield case("decay/none", two.but(filled(g=0.0)))
     yield case("decay/almost-none", two.but(uniform("g", math.log(0.99), 0.0)))
@@ -82,6 +84,9 @@ def _range(base: Recipe) -> Iterator[Case]:
     yield case("range/fp16-values-1e4", short.but(scaled(v=1e4), dtype=torch.float16))
     yield case("range/q-1e-7", short.but(scaled(q=1e-7)))
     yield case("range/q-1e6", short.but(scaled(q=1e6)))
+    yield case("range/q-1e9", short.but(scaled(q=1e9)))
+    yield case("range/fp16-q-1e-3", short.but(scaled(q=1e-3, v=1e3, state=1e3), dtype=torch.float16))
+    yield case("range/k-1e5", short.but(scaled(k=1e5, **({} if base.rule == "lightning" else {"beta": 1e-10}))))
     yield case("range/k-1e-6", short.but(scaled(k=1e-6), filled(state=0.0)))
     yield case("range/all-zero", short.but(filled(v=0.0, state=0.0)))
     first, second = (slice(None), 0), (slice(None), 1)

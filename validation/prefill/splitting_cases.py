@@ -88,6 +88,8 @@ def _pools(base: Recipe) -> Iterator[Case]:
 def _batches(base: Recipe) -> Iterator[Case]:
     mixed = base.but(decay_rates(*MIXED))
     yield large("split/among-40", mixed.but(lengths=(*range(1, 36), LENGTH, 0, 63, 64, 65)))
+    # Long enough for a plan, but with so many heads that the count of tokens already tells what it would choose.
+    yield large("split/too-many-heads", base.but(heads=(16, 64), lengths=(1089,)))
     # Most are empty, which costs the oracle little and a kernel's plan as much.
     crowd = [n % 7 if n % 4 == 0 else 0 for n in range(1100)]
     yield large("split/among-1100", base.but(decay_rates(0.1, 0.0), heads=(1, 2), lengths=(*crowd, LENGTH, 3)))
