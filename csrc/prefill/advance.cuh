@@ -5,7 +5,6 @@
 #pragma once
 
 #include "prefill/pipeline.cuh"
-#include "prefill/rescale.cuh"
 #include "prefill/state.cuh"
 
 namespace pla::prefill {
@@ -66,7 +65,7 @@ __device__ __forceinline__ void start_update(State& state, const Fragment (&writ
   ptx::wgmma_commit();
 }
 
-// A lane's coefficients for its 16 tokens. They are read ahead of the wait that their use follows.
+// A lane's coefficients for its 16 tokens.
 struct LaneColumns {
   alignas(16) float values[4 * kChunkTiles];
 
@@ -160,15 +159,6 @@ __device__ __forceinline__ float round_in_range(Fragment (&rounded)[kChunkTiles]
   return rescale;
 }
 
-// The writes, decayed to the chunk's end.
-__device__ __forceinline__ void decay_writes(Fragment (&decayed)[kChunkTiles], const Fragment (&writes)[kChunkTiles],
-                                             const HalfPerToken::Columns& powers) {
-#pragma unroll
-  for (int i = 0; i < 4 * kChunkTiles; ++i)
-    decayed[i / 4].quarter[i % 4] = multiply_pairs<half>(writes[i / 4].quarter[i % 4], powers.pairs[i / 2]);
-  ptx::pin(decayed);
-}
-
 // What is known of a chunk's output when its code is compiled.
 enum class Output { kNone, kAlways, kOptional };
 
@@ -183,8 +173,7 @@ class ChunkScan {
     const auto& coefficients = shared_.ring.coefficients(turn_);
     round_tiles(rounded_state_, state_.values);
     if constexpr (!Config::kMakesRecords) shared_.prepared[turn_.stage()].wait(turn_.phase());
-    TokenTiles residuals;
-    if constexpr (kDelta) start_readout(residuals, rounded_state_, readout().k);
+    if constexpr (kDelta) start_readout(residuals_, rounded_state_, readout().k);
     if constexpr (kEarlyQueries) start_readout(outputs_, rounded_state_, readout().q);
 
     float largest_state;
@@ -203,14 +192,14 @@ class ChunkScan {
       values[tile] = ptx::load_fragment<true>(first_values + tile * kTile * kRowBytes);
     if constexpr (kDelta) {
       ptx::wgmma_wait<kEarlyQueries>();
-      ptx::pin(residuals);
+      ptx::pin(residuals_);
     }
-    subtract_from_values<Element, kDelta>(residuals, values, power_of_two(state_.exponent), coefficients);
+    subtract_from_values<Element, kDelta>(residuals_, values, power_of_two(state_.exponent), coefficients);
     if constexpr (!kDelta) {
       ptx::wgmma_wait<0>();
       ptx::pin(outputs_);
     }
-    rescale_ = round_in_range(writes_, state_, residuals, largest_state);
+    rescale_ = round_in_range(rounded_residuals_, state_, residuals_, largest_state);
   }
 
   // The output, if there is any, is left where the values were.
@@ -233,25 +222,28 @@ class ChunkScan {
         ptx::wgmma_wait<0>();
         ptx::pin(outputs_);
       }
-      start_triangular<false, Triangles::kInverseHigh>(solved, writes_, triangles);
-      if (has_low_part) start_triangular<true, Triangles::kInverseLow>(solved, writes_, triangles);
+      start_triangular<false, Triangles::kInverseHigh>(solved, rounded_residuals_, triangles);
+      if (has_low_part) start_triangular<true, Triangles::kInverseLow>(solved, rounded_residuals_, triangles);
     }
     if constexpr (!kLateQueries) ptx::run_here([&] { decay_state(); });
     if constexpr (kOutput != Output::kNone) scale_all(outputs_, rescale_);
 
-    HalfPerToken::Columns powers;
-    if constexpr (!kPerChannel) powers = coefficients.to_end.columns();
+    // The writes as they are, for the output, and decayed to the chunk's end, for the state.
+    Fragment writes[kChunkTiles], decayed[kChunkTiles];
     if constexpr (kDelta) {
       ptx::wgmma_wait<0>();
       ptx::pin(solved);
-      round_tiles(writes_, solved);
     }
-    Fragment decayed[kChunkTiles];
-    if constexpr (!kPerChannel) decay_writes(decayed, writes_, powers);
+    TokenTiles& unrounded = kDelta ? solved : residuals_;
+    if constexpr (kOutput != Output::kNone) round_tiles(writes, unrounded);
+    if constexpr (!kPerChannel) {
+      LaneColumns(coefficients.to_end).scale(unrounded);
+      round_tiles(decayed, unrounded);
+    }
 
-    LaneColumns factors(coefficients.output);
-    if (has_output) start_triangular<true, Triangles::kScores>(outputs_, writes_, triangles);
-    if constexpr (kPerChannel) start_update(state_, writes_, update.k, update.q);
+    if (has_output) start_triangular<true, Triangles::kScores>(outputs_, writes, triangles);
+    LaneColumns factors(coefficients.output);  // before the update, behind whose reads it would queue
+    if constexpr (kPerChannel) start_update(state_, writes, update.k, update.q);
     else start_update(state_, decayed, update.k);
     if constexpr (kOutput != Output::kNone) store_outputs(factors, has_output);
     ptx::wgmma_wait<0>();
@@ -269,8 +261,8 @@ class ChunkScan {
   const Turn<Config> turn_;
   const int group_, warp_;
   Fragment rounded_state_[kHeadTiles];
-  Fragment writes_[kChunkTiles];  // R, and then W
-  TokenTiles outputs_;
+  TokenTiles residuals_, outputs_;
+  Fragment rounded_residuals_[kChunkTiles];
   float decay_, rescale_;
 
   __device__ __forceinline__ const auto& readout() const { return shared_.ring.readout(turn_).panel[0]; }

@@ -16,7 +16,7 @@ struct PrefillArguments {
   View<2> checkpoint_positions;  // [N, C]
   Gate gate;
   void* records;    // KDA's scratch with half_heads: [T / 64 + N, HV] of Record
-  void* workspace;  // a Workspace, if the call is to be planned
+  void* workspace;  // a Workspace, if the call may be planned
   Int tokens, sequences, heads, value_heads, checkpoint_entries;
   Int normalize_qk, batch_invariant;
   double scale;

@@ -13,10 +13,8 @@
 //   S      <- S 2^G[last] + W diag(D[last, :]) K'                     [V, K]
 //
 // Operands are fp16 and sums are fp32. T may have a low part too, and state.cuh keeps S, R and W in range.
-//
-// The fp16 tiles are multiplied only by powers of two, which is cheap and rounds nothing. With the nearest integers
-// u to G, and w to G[last] - G, Q' is stored times 2^u, and W is kept times m = 2^(G[last] - G - w), so that its decay
-// to the chunk's end is 2^w. A, P and the coefficients take up the difference. P and Q' are also 2^kReadoutLift larger.
+// Q' is stored times 2^u, where u is the nearest integer to G, and z takes the rest of that decay. P and Q' are also
+// stored times 2^kReadoutLift.
 //
 // Roles. A chunk passes through all four in one stage of a ring, so each works on a different chunk.
 //

@@ -16,7 +16,7 @@ struct GateSupplier {
   __device__ __forceinline__ void look_ahead(const Params& params, const Schedule<Config>& schedule,
                                              Turn<Config> turn) {
     if (schedule.chunk.flags & Chunk::kFirst) [[unlikely]] {
-      const int skipped = turn.is_own() ? 0 : kChunk;
+      const int skipped = turn.is_own() ? 0 : kChunk;  // in a pair, the other block may have the first chunk
       gates.open(params, schedule.token + skipped, schedule.tokens_to_load() - skipped, schedule.chunk.box.head);
     }
   }

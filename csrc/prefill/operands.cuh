@@ -112,34 +112,16 @@ struct alignas(16) PerToken {
   }
 };
 
-// The same in fp16, so that a lane reads its columns of all tiles at once.
-struct alignas(16) HalfPerToken {
-  half values[kChunk];
-
-  struct alignas(16) Columns {
-    uint32_t pairs[2 * kChunkTiles];  // for each tile's left and right half
-  };
-
-  __device__ __forceinline__ half& operator[](int token) {
-    return values[(token & 0b110) << 3 | token >> 3 << 1 | token & 1];
-  }
-
-  __device__ __forceinline__ Columns columns() const {
-    return reinterpret_cast<const Columns*>(values)[lane_index() % 4];
-  }
-};
-
-// The symbols are those of kernel.cu, and k = 2^e k', q = 2^f q'. They also undo any further power of two that a tile
-// is stored with.
+// The symbols are those of kernel.cu, with k = 2^e k', q = 2^f q' and L = kReadoutLift.
 struct Coefficients {
-  PerToken log_decay;            // G, in base 2
-  PerToken value;                // beta from the loader, then beta a m
-  PerToken prediction;           // beta a^2 m 2^G
-  PerToken output;               // z 2^(G - u)
-  PerToken later;                // u - f
-  PerToken strength;             // -beta a^2 m 2^(G - u + f - e)
-  HalfPerToken to_end;           // 2^w
-  uint32_t factors[2 * kChunk];  // 2^-e, and then 2^(u - f), as convert.cuh has them
+  PerToken log_decay;         // G, in base 2
+  PerToken value;             // beta from the loader, then beta a
+  PerToken prediction;        // beta a^2 2^G
+  PerToken to_end;            // 2^(G[last] - G)
+  PerToken output;            // z 2^(G - u - L)
+  PerToken later;             // u + L - f
+  PerToken strength;          // -beta a^2 2^(G - e - later)
+  float factors[2 * kChunk];  // 2^-e, and then 2^later, as conversion_factor() gives them
 };
 
 // KDA's g, as it arrives. A 16-bit type fills half of it.

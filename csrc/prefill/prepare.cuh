@@ -49,41 +49,33 @@ __device__ __forceinline__ float squared_key_norm(const float* products, int war
   return gather_diagonal({own(0), own(1)}, {own(6), own(7)}, lane);
 }
 
-// Where 2^w is too small for fp16, K' takes up to this many powers of two of it. Beyond that, a write rounds to zero.
-constexpr float kMostKeyDrop = 8.0f;
-
 struct TokenGates {
   float log_decay, last_log_decay, beta;
 };
 
-// The lower half of the warp has the keys of its tokens, and the upper half their queries. For a key it returns the
-// power that its column of a triangle is divided by.
+// The lower half of the warp has the keys of its tokens, and the upper half their queries.
 template <typename Element>
-__device__ __forceinline__ float publish_coefficients(Coefficients& coefficients, const Params& params, int token,
-                                                      bool is_query, float squared_norm, TokenGates gates) {
-  const RowScale<Element> row(squared_norm, params.call.normalize_qk);
-  // A query decays from the chunk's start, by 2^u, and a key to its end, by 2^w. Their weights take the rest.
-  const float from = is_query ? 0.0f : gates.log_decay, to = is_query ? gates.log_decay : gates.last_log_decay;
-  const float whole = rintf(to - from), remainder = to - whole;
-  const float unit = is_query ? params.scale * power_of_two(-kReadoutLift) : gates.beta;
-  const float weight = unit * row.factor * ptx::exp2(remainder - from);
-
-  const float lift = is_query ? whole + kReadoutLift : fmaxf(fminf(whole - kLeastHalfExponent, 0.0f), -kMostKeyDrop);
-  const float power = lift - row.exponent, query_power = __shfl_down_sync(kAllLanes, power, kTile);
-  coefficients.factors[is_query * kChunk + token] = conversion_factors<Element>(power);
+__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, const Params& params, int token,
+                                                     bool is_query, RowScale<Element> row, TokenGates gates) {
+  const int whole_decay = __float2int_rn(gates.log_decay), lift = is_query ? whole_decay + kReadoutLift : 0;
+  const float own_power = lift - row.exponent, later = __shfl_down_sync(kAllLanes, own_power, kTile);
+  coefficients.factors[is_query * kChunk + token] = conversion_factor(lift, row.exponent);
   if (is_query) {
-    coefficients.output[token] = weight;
-    coefficients.later[token] = power;
+    const float rest_of_decay = ptx::exp2(gates.log_decay - whole_decay);
+    coefficients.output[token] = params.scale * power_of_two(-kReadoutLift) * row.factor * rest_of_decay;
+    coefficients.later[token] = own_power;
   } else {
-    coefficients.value[token] = weight;
-    coefficients.prediction[token] = weight * row.factor * ptx::exp2(from - lift);
-    coefficients.strength[token] = -weight * (row.factor * power_of_two(-row.exponent)) * ptx::exp2(from - query_power);
-    coefficients.to_end[token] = ptx::exp2(whole - lift);
+    const float value = gates.beta * row.factor;
+    coefficients.value[token] = value;
+    coefficients.prediction[token] = value * row.factor * ptx::exp2(gates.log_decay);
+    coefficients.to_end[token] = ptx::exp2(gates.last_log_decay - gates.log_decay);
+    coefficients.strength[token] =
+        -value * (row.factor * power_of_two(-row.exponent)) * ptx::exp2(gates.log_decay - later);
   }
-  return remainder + row.exponent;
 }
 
-// Writes -A from K K^T, and P from K Q^T, from the last tile up to the one on the diagonal.
+// Writes -A from K K^T, and P from K Q^T, from the last tile up to the one on the diagonal. `earlier` is G + e, for
+// the lane's two keys.
 template <bool kCouplings>
 __device__ __forceinline__ void publish_triangles(const float* key_products, const float* query_products,
                                                   const Coefficients& coefficients, const float (&earlier)[2],
@@ -147,16 +139,18 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
 
   const float key_norm = squared_key_norm(products, warp, lane);
   const bool is_query = lane >= kTile;
-  const float own =
-      publish_coefficients<Element>(coefficients, params, token, is_query, is_query ? query_norm : key_norm, gates);
-  const float earlier[2] = {__shfl_sync(kAllLanes, own, tile_row(0, lane)),
-                            __shfl_sync(kAllLanes, own, tile_row(2, lane))};
+  const RowScale<Element> row(is_query ? query_norm : key_norm, params.call.normalize_qk);
+  publish_coefficients(coefficients, params, token, is_query, row, gates);
+  const auto earlier_of = [&](int i) {
+    return __shfl_sync(kAllLanes, gates.log_decay + row.exponent, tile_row(i, lane));
+  };
+  const float earlier[2] = {earlier_of(0), earlier_of(2)};
   ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
   publish_triangles<kDelta>(products, products + kChunk / 2, coefficients, earlier, shared.ring.triangles(turn), warp,
                             lane);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Element>(tiles, coefficients, warp, lane, has_output);
+  convert_rows<Element>(tiles, coefficients, warp, has_output);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }

@@ -7,8 +7,6 @@
 
 namespace pla::prefill {
 
-constexpr int kLeastHalfExponent = -24;
-
 // A row is divided by the power of two that brings its norm into [1/2, 1). Nothing is rounded, so a repeated key
 // stays one direction.
 template <typename Element>

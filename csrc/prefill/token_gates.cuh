@@ -8,7 +8,7 @@ namespace pla::prefill {
 // Any decay below this is zero in fp32. The floor keeps -inf out of the differences of running sums.
 constexpr float kLogDecayFloor = -128.0f;
 
-// The gates of a lane's two neighbouring tokens, fetched before a stage is free and activated after.
+// The gates of a lane's two neighbouring tokens, fetched a chunk before they are activated.
 template <bool kHasBeta>
 class ChunkGates {
  public:

@@ -32,6 +32,7 @@ __device__ __forceinline__ int count_warm_up_chunks(const Params& params, int be
 #pragma unroll
       for (int i = 0; i < kChunkWarps * kChannels; ++i)
         total[i % kChannels] += sums[chunk * kChunkWarps + i / kChannels][i % kChannels][lane];
+      // With one channel, all lanes have the same total.
       if (++done == cut || (kRule == kKda ? least_bits(total) : total[0]) >= kForgottenBits) return done;
     }
     __syncthreads();

@@ -93,6 +93,12 @@ def _range(base: Recipe) -> Iterator[Case]:
     yield case("range/unlike-heads", short.but(scaled(first, v=1e6, state=1e6), scaled(second, v=1e-7, state=1e-7)))
     neighbours = base.but(scaled(v=1e-7, state=1e-7), scaled(slice(20, 50), v=1e13), lengths=(20, 30, 20))
     yield case("range/unlike-sequences", neighbours)
+    # One channel of q and k is tiny, and meets a huge column of the state.
+    yield case("range/unlike-channels", base.but(scaled((..., 0), q=1e-3, k=1e-3, state=1e3), filled(g=-0.3)))
+    # The state has decayed by 2 ** -26 at the first token, and still makes up much of its output.
+    yield case(
+        "range/state-1e7-steep-decay", base.but(scaled(state=1e7 / STATE_SIZE), filled(g=-18.0), lengths=(1, 70))
+    )
     # What is left of the huge state at the end is about as large as what the tokens have written.
     yield case("range/state-1e6-fading", base.but(scaled(state=1e6), filled(g=-0.1)))
     fading = base.but(scaled(state=1e30), filled(g=-1 / 64), lengths=(4096,))
