@@ -11,18 +11,23 @@ namespace pla::prefill {
 
 constexpr int kBiasDifference = 127 - 15, kLeastFloatExponent = -126;
 
-// Takes a row with a norm below 2^exponent to one below 2^lift, which must be in fp16's range. It is negated if the row
-// has to go through fp32: because its entries come near the subnormals, or the shortcut's factor would be one.
-__device__ __forceinline__ float conversion_factor(int lift, int exponent) {
-  constexpr int kLeastLift = -6;
-  const float factor = power_of_two(max(lift - exponent, kLeastFloatExponent));
-  return lift < kLeastLift || lift - exponent - kBiasDifference < kLeastFloatExponent ? -factor : factor;
-}
+// Takes a row with a norm below 2^exponent to one below 2^lift, which must be in fp16's range.
+struct Conversion {
+  int lift, exponent;
+
+  __device__ __forceinline__ float factor() const { return power_of_two(max(lift - exponent, kLeastFloatExponent)); }
+
+  // If its entries come near the subnormals, or the shortcut's factor would be one.
+  __device__ __forceinline__ bool needs_fp32() const {
+    constexpr int kLeastLift = -6;
+    return lift < kLeastLift || lift - exponent - kBiasDifference < kLeastFloatExponent;
+  }
+};
 
 template <typename Element>
 __device__ __forceinline__ uint32_t convert_through_fp32(uint32_t raw, float factor) {
   const float2 pair = unpack<Element>(raw);
-  return pack<half>(pair.x * fabsf(factor), pair.y * fabsf(factor));
+  return pack<half>(pair.x * factor, pair.y * factor);
 }
 
 __device__ __forceinline__ uint32_t convert_by_shortcut(uint32_t raw, float factor) {
@@ -31,26 +36,20 @@ __device__ __forceinline__ uint32_t convert_by_shortcut(uint32_t raw, float fact
   return scaled + 7 * (scaled & 0x7fff7fff);  // the signs stay where they are
 }
 
-// A step is 8 rows of K or, from the ninth on, of Q. A lane takes a piece of two of them in each panel, and the warps
-// with fewer tiles of the triangles take more steps.
-template <typename Element>
-__device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp,
-                                             bool queries) {
-  constexpr int kRows = 8, kPieces = 2 * kHeadPanels;
-  const uint32_t stops = queries ? 0x10'0a'05'02 : 0x08'04'01'00, starts = stops << 8;  // a byte for each warp
-  const uint32_t start = starts >> 8 * warp & 0xff;
-  int left = (stops - starts) >> 8 * warp & 0xff;
-  if (!left) return;
+constexpr int kStepRows = 8;
 
-  const uint32_t lane = ptx::opaque(lane_index()), row = start * kRows + lane / 8 * 2;
+// Some steps from a row on, where Q's rows follow K's. A lane takes a piece of two rows in each panel, a step ahead.
+__device__ __forceinline__ void convert_steps(KeysAndQueries& tiles, const Coefficients& coefficients,
+                                              uint32_t first_row, int steps, uint32_t lane, auto convert_pair) {
+  constexpr int kPieces = 2 * kHeadPanels;
+  const uint32_t row = first_row + lane / 8 * 2;
   uint8_t* first = reinterpret_cast<uint8_t*>(&tiles) + row * kRowBytes + lane % 8 * sizeof(uint4);
   const float* factors = coefficients.factors + row;
   const auto piece = [&](int i, int steps_ahead) -> uint4& {
     return *reinterpret_cast<uint4*>(first + i / 2 * KeysAndQueries::kPanelStride +
-                                     (steps_ahead * kRows + i % 2) * kRowBytes);
+                                     (steps_ahead * kStepRows + i % 2) * kRowBytes);
   };
 
-  // Each piece is read a step ahead.
   float2 next_factors = *reinterpret_cast<const float2*>(factors);
   uint4 pieces[kPieces];
 #pragma unroll
@@ -58,21 +57,29 @@ __device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coeffi
 #pragma unroll 1
   do {
     const float own[] = {next_factors.x, next_factors.y};
-    factors += kRows;
-    if (--left) next_factors = *reinterpret_cast<const float2*>(factors);
-    const auto step = [&](auto convert_pair) {
+    factors += kStepRows;
+    if (--steps) next_factors = *reinterpret_cast<const float2*>(factors);
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        const auto convert = [&](uint32_t raw) { return convert_pair(raw, own[i % 2]); };
-        piece(i, 0) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
-        if (left) pieces[i] = piece(i, 1);
-      }
-    };
-    if (std::is_same_v<Element, half> || __any_sync(kAllLanes, fminf(own[0], own[1]) < 0.0f))
-      step(convert_through_fp32<Element>);
-    else step(convert_by_shortcut);
-    first += kRows * kRowBytes;
-  } while (left);
+    for (int i = 0; i < kPieces; ++i) {
+      const auto convert = [&](uint32_t raw) { return convert_pair(raw, own[i % 2]); };
+      piece(i, 0) = {convert(pieces[i].x), convert(pieces[i].y), convert(pieces[i].z), convert(pieces[i].w)};
+      if (steps) pieces[i] = piece(i, 1);
+    }
+    first += kStepRows * kRowBytes;
+  } while (steps);
+}
+
+// The warps with fewer tiles of the triangles take more steps.
+template <typename Element>
+__device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coefficients& coefficients, int warp,
+                                             bool queries, bool through_fp32) {
+  const uint32_t stops = queries ? 0x10'0a'05'02 : 0x08'04'01'00, starts = stops << 8;  // a byte for each warp
+  const uint32_t first_row = (starts >> 8 * warp & 0xff) * kStepRows, lane = ptx::opaque(lane_index());
+  const int steps = (stops - starts) >> 8 * warp & 0xff;
+  if (!steps) return;
+  if (std::is_same_v<Element, half> || through_fp32)
+    convert_steps(tiles, coefficients, first_row, steps, lane, convert_through_fp32<Element>);
+  else convert_steps(tiles, coefficients, first_row, steps, lane, convert_by_shortcut);
 }
 
 }  // namespace pla::prefill

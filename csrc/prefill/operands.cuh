@@ -121,7 +121,7 @@ struct Coefficients {
   PerToken output;            // z 2^(G - u - L)
   PerToken later;             // u + L - f
   PerToken strength;          // -beta a^2 2^(G - e - later)
-  float factors[2 * kChunk];  // 2^-e, and then 2^later, as conversion_factor() gives them
+  float factors[2 * kChunk];  // 2^-e, and then 2^later
 };
 
 // KDA's g, as it arrives. A 16-bit type fills half of it.

@@ -55,11 +55,12 @@ struct TokenGates {
 
 // The lower half of the warp has the keys of its tokens, and the upper half their queries.
 template <typename Element>
-__device__ __forceinline__ void publish_coefficients(Coefficients& coefficients, const Params& params, int token,
-                                                     bool is_query, RowScale<Element> row, TokenGates gates) {
+__device__ __forceinline__ Conversion publish_coefficients(Coefficients& coefficients, const Params& params, int token,
+                                                           bool is_query, RowScale<Element> row, TokenGates gates) {
   const int whole_decay = __float2int_rn(gates.log_decay), lift = is_query ? whole_decay + kReadoutLift : 0;
   const float own_power = lift - row.exponent, later = __shfl_down_sync(kAllLanes, own_power, kTile);
-  coefficients.factors[is_query * kChunk + token] = conversion_factor(lift, row.exponent);
+  const Conversion conversion = {lift, row.exponent};
+  coefficients.factors[is_query * kChunk + token] = conversion.factor();
   if (is_query) {
     const float rest_of_decay = ptx::exp2(gates.log_decay - whole_decay);
     coefficients.output[token] = params.scale * power_of_two(-kReadoutLift) * row.factor * rest_of_decay;
@@ -72,6 +73,7 @@ __device__ __forceinline__ void publish_coefficients(Coefficients& coefficients,
     coefficients.strength[token] =
         -value * (row.factor * power_of_two(-row.exponent)) * ptx::exp2(gates.log_decay - later);
   }
+  return conversion;
 }
 
 // Writes -A from K K^T, and P from K Q^T, from the last tile up to the one on the diagonal. `earlier` is G + e, for
@@ -140,17 +142,18 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
   const float key_norm = squared_key_norm(products, warp, lane);
   const bool is_query = lane >= kTile;
   const RowScale<Element> row(is_query ? query_norm : key_norm, params.call.normalize_qk);
-  publish_coefficients(coefficients, params, token, is_query, row, gates);
+  const Conversion conversion = publish_coefficients(coefficients, params, token, is_query, row, gates);
   const auto earlier_of = [&](int i) {
     return __shfl_sync(kAllLanes, gates.log_decay + row.exponent, tile_row(i, lane));
   };
   const float earlier[2] = {earlier_of(0), earlier_of(2)};
-  ptx::sync_threads(kFirstPrepareBarrier + group, kGroupThreads);
+  const bool through_fp32 = ptx::sync_threads_or(kFirstPrepareBarrier + group, kGroupThreads,
+                                                 conversion.needs_fp32() && (has_output || !is_query));
   publish_triangles<kDelta>(products, products + kChunk / 2, coefficients, earlier, shared.ring.triangles(turn), warp,
                             lane);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Element>(tiles, coefficients, warp, has_output);
+  convert_rows<Element>(tiles, coefficients, warp, has_output, through_fp32);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }

@@ -70,6 +70,16 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Returns whether the condition holds for any of the threads.
+__device__ __forceinline__ bool sync_threads_or(int barrier, int threads, bool condition) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(uint32_t{condition})
+               : "memory");
+  return any;
+}
+
 // Makes this thread's ordinary writes to shared memory visible to wgmma and TMA.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
