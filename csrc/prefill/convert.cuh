@@ -14,13 +14,14 @@ constexpr int kBiasDifference = 127 - 15, kLeastFloatExponent = -126;
 // Takes a row with a norm below 2^exponent to one below 2^lift, which must be in fp16's range.
 struct Conversion {
   int lift, exponent;
+  bool is_tiny;
 
   __device__ __forceinline__ float factor() const { return power_of_two(max(lift - exponent, kLeastFloatExponent)); }
 
   // If its entries come near the subnormals, or the shortcut's factor would be one.
   __device__ __forceinline__ bool needs_fp32() const {
-    constexpr int kLeastLift = -6;
-    return lift < kLeastLift || lift - exponent - kBiasDifference < kLeastFloatExponent;
+    constexpr int kLeastLift = -3;
+    return is_tiny || lift < kLeastLift || lift - exponent - kBiasDifference < kLeastFloatExponent;
   }
 };
 

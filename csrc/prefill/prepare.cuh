@@ -59,7 +59,7 @@ __device__ __forceinline__ Conversion publish_coefficients(Coefficients& coeffic
                                                            bool is_query, RowScale<Element> row, TokenGates gates) {
   const int whole_decay = __float2int_rn(gates.log_decay), lift = is_query ? whole_decay + kReadoutLift : 0;
   const float own_power = lift - row.exponent, later = __shfl_down_sync(kAllLanes, own_power, kTile);
-  const Conversion conversion = {lift, row.exponent};
+  const Conversion conversion = {lift, row.exponent, row.is_tiny};
   coefficients.factors[is_query * kChunk + token] = conversion.factor();
   if (is_query) {
     const float rest_of_decay = ptx::exp2(gates.log_decay - whole_decay);

@@ -13,12 +13,14 @@ template <typename Element>
 struct RowScale {
   int exponent;
   float factor;  // what the shrunk row is to be multiplied by
+  bool is_tiny;  // not zero, but so small that its norm may stay below 1/2
 
   __device__ __forceinline__ RowScale(float squared_norm, bool normalize) {
     // So that shrink() is an Element, and the product of two is a float with room to spare.
     constexpr int kLeastExponent = std::is_same_v<Element, half> ? -15 : -50;
     exponent = max((exponent_of(squared_norm) >> 1) + 1, kLeastExponent);
     factor = power_of_two(exponent) * (normalize ? ptx::rsqrt(squared_norm + kNormEpsilon) : 1.0f);
+    is_tiny = exponent == kLeastExponent && squared_norm > 0.0f;
   }
 
   // A pair of Elements.

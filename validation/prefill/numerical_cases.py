@@ -88,13 +88,20 @@ def _range(base: Recipe) -> Iterator[Case]:
     yield case("range/fp16-q-1e-3", short.but(scaled(q=1e-3, v=1e3, state=1e3), dtype=torch.float16))
     yield case("range/k-1e5", short.but(scaled(k=1e5, **({} if base.rule == "lightning" else {"beta": 1e-10}))))
     yield case("range/k-1e-6", short.but(scaled(k=1e-6), filled(state=0.0)))
+    yield case("range/k-2e-19", short.but(scaled(k=2e-19), filled(state=0.0)))
     yield case("range/all-zero", short.but(filled(v=0.0, state=0.0)))
     first, second = (slice(None), 0), (slice(None), 1)
     yield case("range/unlike-heads", short.but(scaled(first, v=1e6, state=1e6), scaled(second, v=1e-7, state=1e-7)))
     neighbours = base.but(scaled(v=1e-7, state=1e-7), scaled(slice(20, 50), v=1e13), lengths=(20, 30, 20))
     yield case("range/unlike-sequences", neighbours)
     # One channel of q and k is tiny, and meets a huge column of the state.
-    yield case("range/unlike-channels", base.but(scaled((..., 0), q=1e-3, k=1e-3, state=1e3), filled(g=-0.3)))
+    unlike = base.but(scaled((..., 0), q=1e-3, k=1e-3, state=1e3))
+    yield case("range/unlike-channels", unlike.but(filled(g=-0.3)))
+    # One token's decay takes that channel of q near fp16's subnormals, where it stays for the whole chunk.
+    # The next chunk clears the state, whose final size would otherwise hide the output's error.
+    for g in () if base.rule == "lightning" else (-12, -14):
+        stepped = unlike.but(scaled(state=1e7), filled(g=0.0), filled(0, g=g), filled(64, g=-math.inf))
+        yield case(f"range/unlike-channels-step{g}", stepped)
     # The state has decayed by 2 ** -26 at the first token, and still makes up much of its output.
     yield case(
         "range/state-1e7-steep-decay", base.but(scaled(state=1e7 / STATE_SIZE), filled(g=-18.0), lengths=(1, 70))
