@@ -33,7 +33,7 @@ __device__ __forceinline__ uint32_t convert_through_fp32(uint32_t raw, float fac
 
 __device__ __forceinline__ uint32_t convert_by_shortcut(uint32_t raw, float factor) {
   const nv_bfloat16 rebiased = bit_cast<nv_bfloat162>(factor * power_of_two(-kBiasDifference)).y;
-  const uint32_t scaled = bit_cast<uint32_t>(__hmul2(bit_cast<nv_bfloat162>(raw), {rebiased, rebiased}));
+  const uint32_t scaled = multiply_pairs<nv_bfloat16>(raw, bit_cast<uint32_t>(nv_bfloat162{rebiased, rebiased}));
   return scaled + 7 * (scaled & 0x7fff7fff);  // the signs stay where they are
 }
 
