@@ -78,8 +78,7 @@ __device__ __forceinline__ void convert_rows(KeysAndQueries& tiles, const Coeffi
   const uint32_t first_row = (starts >> 8 * warp & 0xff) * kStepRows, lane = ptx::opaque(lane_index());
   const int steps = (stops - starts) >> 8 * warp & 0xff;
   if (!steps) return;
-  if (through_fp32) [[unlikely]]
-    convert_steps(tiles, coefficients, first_row, steps, lane, convert_through_fp32<Element>);
+  if (through_fp32) convert_steps(tiles, coefficients, first_row, steps, lane, convert_through_fp32<Element>);
   else convert_steps(tiles, coefficients, first_row, steps, lane, convert_by_shortcut);
 }
 

@@ -9,7 +9,6 @@ namespace pla::prefill {
 constexpr bool kSlowChunks = PLA_RULE == kKda;
 constexpr int kChunkCost = 16;
 constexpr int kSilentCost = kSlowChunks ? kChunkCost : 11;               // a chunk that only advances the state
-constexpr int kMapChunkCost = kSlowChunks ? kChunkCost : 12;             // the same, in a job with no other kind
 constexpr int kJobCost = kSlowChunks ? 12 : 20;                          // a state in and out
 constexpr int kEmptyCost = 6;                                            // a sequence with no tokens
 constexpr int kPlanningCost = kSlowChunks ? 12 : 26;                     // once: the survey and the search for a span
@@ -23,9 +22,7 @@ constexpr int kNever = INT32_MAX / 4;
 
 __host__ __device__ constexpr int job_cost(int chunks) { return chunks ? kJobCost + kChunkCost * chunks : kEmptyCost; }
 __device__ __forceinline__ int silent_cost(int chunks) { return kJobCost + kSilentCost * chunks; }
-__device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) {
-  return span / (kJobCost + kMapChunkCost * chunks);
-}
+__device__ __forceinline__ int maps_in_slot(int chunks, uint32_t span) { return span / silent_cost(chunks); }
 
 // With half a head for each block, in `rounds`. KDA first makes records, in a kernel that takes three chunks' time to
 // start and then two thirds of an even `share` of the work.
@@ -35,13 +32,23 @@ __host__ __device__ constexpr int half_heads_cost(int most_chunks, int rounds, i
   return kJobCost + (kRule == kGdn ? 17 : 16) * most_chunks / 2;
 }
 
-// Whether a plan would take half heads without looking further, even if one sequence had all the tokens.
+// For sequences whose jobs add up to `cost` for each head.
 template <Rule kRule>
-bool half_heads_suffice(const PrefillArguments& call) {
-  if (kRule == kKda || !call.half_heads) return false;
-  const int chunks = divide_up(call.tokens, kChunk);
-  const int share = int64_t{job_cost(chunks)} * call.value_heads / call.multiprocessors;
-  return half_heads_cost<kRule>(chunks, 1, share) <= share + kLeastGain;
+__host__ __device__ __forceinline__ Outlook outlook_for(const Params& params, int cost, int most_chunks) {
+  const PrefillArguments& call = params.call;
+  const int units = call.sequences * params.teams.value();
+  const int span = params.slots.divide_up(cost * params.teams.value()), longest = job_cost(most_chunks);
+  const int in_half_heads =
+      call.half_heads ? half_heads_cost<kRule>(most_chunks, params.slots.divide_up(2 * units), span) : kNever;
+  const auto way = [&] {
+    if (in_half_heads <= min(span + kLeastGain, longest)) return Outlook::kHalfHeads;
+    // Units that are dealt out in turn need no hand-over, and share pages of memory.
+    if (int64_t{params.slots.divide_up(units)} * longest <= span + span / 32 + kJobCost) return Outlook::kInTurn;
+    // A split reads some values twice, which the output must not have replaced.
+    const bool may_split = !call.batch_invariant && call.out.data != call.v.data;
+    return may_split && longest > span + kLeastGain ? Outlook::kSplit : Outlook::kLine;
+  };
+  return {way(), span, longest, in_half_heads};
 }
 
 struct LongUnit {
@@ -67,6 +74,8 @@ __device__ __forceinline__ Cut cut_to_fit(const LongUnit& unit, int span) {
   if (unit.most_segments) {
     cut.segment_chunks = divide_up(rest, unit.most_segments);
     cut.segments = divide_up(rest, cut.segment_chunks);
+    // The last segment is filled up, but for the time in which it stores the state.
+    cut.first_chunks = min(max(unit.chunks - cut.segments * cut.segment_chunks + 1, 1), fitting);
     const int in_slot = maps_in_slot(cut.segment_chunks, span);
     if (cut.segments > 1 && in_slot == 0) return cut;
     cut.slots = 1 + divide_up(2 * (cut.segments - 1), max(in_slot, 1));

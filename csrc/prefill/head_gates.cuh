@@ -73,8 +73,16 @@ class HeadGates {
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) g[t] = RawScalar{raw[t], raw[t]}.decode(call.g.dtype);
       if (params_.activation.kind != kActivated) {
+        // Rotated through a few at a time, which takes a fraction of the code.
+        constexpr int kStep = kTokens < 4 ? kTokens : 4;
+#pragma unroll 1
+        for (int done = 0; done < kTokens; done += kStep) {
+          float activated[kStep];
 #pragma unroll
-        for (float& own : g) own = params_.activation.log_decay(own, rate(), bias(0));
+          for (int t = 0; t < kStep; ++t) activated[t] = params_.activation.log_decay(g[t], rate(), bias(0));
+#pragma unroll
+          for (int t = 0; t < kTokens; ++t) g[t] = t + kStep < kTokens ? g[t + kStep] : activated[t % kStep];
+        }
       }
       bits[0] = 0.0f;
 #pragma unroll

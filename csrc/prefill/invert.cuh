@@ -82,7 +82,8 @@ __device__ __forceinline__ SplitFragment load_split(uint32_t address) {
 template <bool kLow>
 __device__ __forceinline__ void solve_tile_rows(Triangles& triangles, int last) {
   constexpr int kLastRow = kChunkTiles - 1;
-  const uint32_t base = triangles.fragment_address(lane_index());
+  // KDA has no register in which to keep this from one chunk to the next.
+  const uint32_t base = triangles.fragment_address(PLA_RULE == kKda ? ptx::opaque(lane_index()) : lane_index());
   // A tile's registers hold its sum, and then its part of T.
   struct Sum {
     float values[8];
@@ -142,7 +143,7 @@ __device__ __forceinline__ void invert(Triangles& triangles, ptx::Barrier& diago
 // With several chunks in flight, the first warp is a chunk ahead of the other two.
 template <typename Config>
 __device__ __forceinline__ void run_invert(Shared<Config>& shared) {
-  for (Turn<Config> turn = Turn<Config>::first_own();; turn.count += Config::kClusterBlocks) {
+  for (Turn<Config> turn = Turn<Config>::first_own();; turn.count += Config::kPreparingBlocks) {
     const uint32_t stage = turn.stage();
     const int warp = uniform(ptx::opaque(threadIdx.x)) / 32;
     shared.coupled[stage].wait(turn.phase());

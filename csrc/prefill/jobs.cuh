@@ -48,7 +48,8 @@ __device__ __forceinline__ Endpoint saved(const Params& params, Saved kind, int 
 __device__ __forceinline__ void narrow_to_part(Job& job, const Params& params, const Split& split, int index, int part,
                                                int member) {
   if (!split.segments) return;
-  if (job.source.kind == Endpoint::kPool) job.source = saved(params, kInitial, index, member);
+  if (job.source.kind == Endpoint::kPool && params.overwrites_initial)
+    job.source = saved(params, kInitial, index, member);
   if (part == kWholeSplit) return;
 
   const int segment = part < 0 ? ~part : part == kFirstChunks ? -1 : (part - 1) / 2, slot = split.first_slot + segment;

@@ -43,6 +43,7 @@
 
 #include "prefill/activate.cuh"
 #include "prefill/chain.cuh"
+#include "prefill/host_params.cuh"
 #include "prefill/invert.cuh"
 #include "prefill/join.cuh"
 #include "prefill/load.cuh"
@@ -66,6 +67,7 @@ __device__ __forceinline__ void set_up(const Params& params, Shared<Config>& sha
 #pragma unroll
     for (Triangles& triangles : shared.ring.triangle_ring) triangles.clear_upper_tiles(threadIdx.x);
   }
+  fetch_params<Config::kThreads / 32>(params, shared.orders.warm_up_chunks);
   if (threadIdx.x == 64) Rehearsal<Config>::set_up(params, shared);
   if (threadIdx.x < Config::kStages) shared.init_barriers(threadIdx.x);
   ptx::fence_async_proxy();
@@ -73,6 +75,12 @@ __device__ __forceinline__ void set_up(const Params& params, Shared<Config>& sha
     ptx::fence_barrier_init();
     ptx::cluster_arrive();
   }
+}
+
+// ptxas would work the address out anew from a special register at each use, which a lone warp has to wait for.
+template <typename T>
+__device__ __forceinline__ T& held_in_register(T& in_shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(uniform(ptx::shared_address(&in_shared))));
 }
 
 template <typename Config>
@@ -102,7 +110,7 @@ __device__ __forceinline__ void run_roles(const Params& params, Shared<Config>& 
     }
   } else {
     ptx::set_warpgroup_registers<Config::kLoadRegisters, Config::kLaunchRegisters>();
-    if (warp == 0) run_load(params, shared);
+    if (warp == 0) run_load(params, held_in_register(shared));
     else if constexpr (Config::kInverts) run_invert(shared);
   }
 }
@@ -120,16 +128,16 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void prefill_kernel(const __gri
     if (!share.half_heads) return join(params, share, *reinterpret_cast<JoinShared*>(shared_bytes));
   }
 
-  if (Config::kPlanned && call.workspace) {
-    if (!take_orders(shared, params, [&] { set_up(params, shared); })) return;
-  } else {
-    set_up(params, shared);
-    if (threadIdx.x == kOrdersThread) shared.orders = orders_in_turn<Config>(call);
-    ptx::wait_for_earlier_kernels();
-    // Not where the next call would begin with a plan or records, whose blocks would crowd onto the few free
-    // multiprocessors.
-    if (!call.workspace && !Config::kLoadsRecords) ptx::release_dependents();
-  }
+  const bool follows_plan = Config::kPlanned && call.workspace;
+  PlannedOrders planned(params, shared.orders);
+  if (follows_plan && !planned.before_wait()) return;
+  set_up(params, shared);
+  if (!follows_plan && threadIdx.x == kOrdersThread) shared.orders = orders_in_turn<Config>(call);
+  ptx::wait_for_earlier_kernels();
+  if (follows_plan && !planned.after_wait()) return;
+  // Not where the next call would begin with a plan or records, whose blocks would crowd onto the few free
+  // multiprocessors.
+  if (!call.workspace && !Config::kLoadsRecords) ptx::release_dependents();
   run_roles<Config>(params, shared);
 }
 
@@ -140,12 +148,14 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   using HalfHeads = Config<kRule, Element, 1>;
   const PrefillArguments& call = params.call;
   Chain chain(params, stream);
+  // The two multiprocessors of a cluster seem to share an instruction cache, in which a team's blocks help each other.
   const auto whole_heads = [&](int blocks) {
-    chain.launch<prefill_kernel<WholeHeads>, sizeof(Shared<WholeHeads>)>(blocks, WholeHeads::kThreads);
+    chain.launch<prefill_kernel<WholeHeads>, sizeof(Shared<WholeHeads>)>(blocks, WholeHeads::kThreads,
+                                                                         blocks % 2 ? 1 : 2);
   };
   const auto half_heads = [&](int blocks) {
     constexpr int kSharedBytes = std::max(sizeof(Shared<HalfHeads>), sizeof(JoinShared));
-    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads, HalfHeads::kClusterBlocks);
+    chain.launch<prefill_kernel<HalfHeads>, kSharedBytes>(blocks, HalfHeads::kThreads, HalfHeads::kPreparingBlocks);
   };
   const auto records = [&] {
     if constexpr (HalfHeads::kLoadsRecords) {
@@ -155,7 +165,6 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
     }
   };
 
-  if (half_heads_suffice<kRule>(call)) params.call.workspace = nullptr;
   if (call.workspace) {
     const int blocks = params.slots.value() * call.team;
     chain.launch<plan_kernel<kRule>>(call.batch_invariant ? 1 : 1 + blocks, kPlanThreads);
@@ -180,15 +189,6 @@ cudaError_t launch(Params& params, cudaStream_t stream) {
   return chain.error;
 }
 
-inline bool encode_maps(Params& params) {
-  const PrefillArguments& call = params.call;
-  return encode_token_map(params.q_map, call.q, call.tokens, call.heads) &&
-         encode_token_map(params.k_map, call.k, call.tokens, call.heads) &&
-         encode_token_map(params.v_map, call.v, call.tokens, call.value_heads) &&
-         encode_token_map(params.out_map, call.out, call.tokens, call.value_heads) &&
-         (PLA_RULE != kKda || encode_token_map(params.g_map, call.g, call.tokens, call.value_heads));
-}
-
 }  // namespace pla::prefill
 
 // Launches on the current device. Returns null, or what went wrong.
@@ -198,16 +198,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
   using namespace pla::prefill;
   const PrefillArguments& call = *arguments;
   static_assert(kMostPlannedSequences == PLA_MOST_PLANNED_SEQUENCES);
-  Params params = {.call = call,
-                   .activation = Activation(call.gate),
-                   .scale = static_cast<float>(call.scale),
-                   .g_token_bytes = call.g.stride[0] * float_bytes(call.g.dtype),
-                   .beta_token_bytes = call.beta.stride[0] * float_bytes(call.beta.dtype),
-                   .value_heads = Divisor(call.value_heads),
-                   .team = Divisor(call.team),
-                   .group = Divisor(call.value_heads / call.heads),
-                   .teams = Divisor(call.value_heads / call.team),
-                   .slots = Divisor(std::min(call.multiprocessors, kMostBlocks) / call.team)};
+  Params params = params_for(call);
 
   // This binds the device's context to the thread, which the driver needs.
   int device;

@@ -26,11 +26,8 @@ struct GateSupplier {
   __device__ __forceinline__ void publish_gates(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
     gates.publish(params, shared.ring.coefficients(turn));
     shared.loaded[turn.stage()].arrive_as_warp();
-  }
-
-  // In the same turn, as the trip to memory takes most of a chunk's time.
-  __device__ __forceinline__ void fetch_next_gates(const Params& params) {
-    gates.advance(params, Config::kClusterBlocks * kChunk);
+    // In the same turn, as the trip to memory takes most of a chunk's time.
+    gates.advance(params, Config::kPreparingBlocks * kChunk);
   }
 };
 
@@ -47,9 +44,10 @@ struct Supplier : GateSupplier<Config> {
     if (chunk.length && ptx::elect_one())
       request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, chunk.has_output(), loaded);
     store_output(params, shared, turn, finished);
+    const Turn<Config> due = {turn.count - kValueLag};
+    const Chunk due_chunk = shared.chunk[due.stage()];  // early, so that the gates hide its latency
     this->publish_gates(params, shared, turn);
-    if (turn.count >= kValueLag) request_values(params, shared, {turn.count - kValueLag});
-    this->fetch_next_gates(params);
+    if (turn.count >= kValueLag) request_values(params, shared, due, due_chunk);
     // The values wait for a free buffer until one chunk before their use. Only GDN's lasts long enough for a trip to
     // DRAM.
     if (Config::kRule != kGdn && chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
@@ -65,12 +63,11 @@ struct Supplier<Config> : GateSupplier<Config> {
     ptx::Barrier& loaded = shared.loaded[turn.stage()];
     if (turn.is_own()) {
       // The buffer's last chunk has been sent if the other block has room for the one after it.
-      const Turn<Config> after_last = {turn.count - (Config::kStages - Config::kClusterBlocks)};
+      const Turn<Config> after_last = {turn.count - (Config::kStages - Config::kPreparingBlocks)};
       if (turn.count >= Config::kStages) shared.other_has_room[after_last.stage() / 2].wait(after_last.phase());
       if (chunk.length && ptx::elect_one())
         request_tiles(shared.ring.readout(turn), params, chunk.box, schedule.key_head, true, loaded);
       this->publish_gates(params, shared, turn);
-      this->fetch_next_gates(params);
     } else {
       expect_chunk(shared, turn);
       loaded.arrive_as_warp();
@@ -106,7 +103,7 @@ struct Supplier<Config> {
     if (chunk.has_values() && ptx::elect_one()) prefetch_values<Config>(params, chunk.box);
     if (turn.count) {
       shared.coupled[previous.stage()].wait(previous.phase());
-      request_values(params, shared, previous);
+      request_values(params, shared, previous, shared.chunk[previous.stage()]);
     }
   }
 };
@@ -132,8 +129,23 @@ struct Supplier<Config> {
     if (schedule.chunk.length && ptx::elect_one()) request_record(shared, turn, *record);
     for (ptx::Barrier* barriers : {shared.prepared, shared.inverted, shared.loaded})
       barriers[turn.stage()].arrive_as_warp();
-    request_values(params, shared, turn);
+    request_values(params, shared, turn, schedule.chunk);
   }
+};
+
+// The flags of the chunks in the ring, in a register. The load role would wait long for each read of shared memory.
+template <typename Config>
+class RecentFlags {
+ public:
+  __device__ __forceinline__ void add(int flags) { bits_ = bits_ << kWidth | flags; }
+
+  // The latest is 1 back.
+  __device__ __forceinline__ bool has(int back, Chunk::Flags flag) const { return bits_ & flag << kWidth * (back - 1); }
+
+ private:
+  static constexpr int kWidth = 5;
+  static_assert(Chunk::kEnd >> (kWidth - 1) == 1 && kWidth * Config::kStages < 32);
+  uint32_t bits_ = 0;
 };
 
 // Each turn retires the chunk in its stage, and puts the next one there.
@@ -141,14 +153,14 @@ template <typename Config>
 __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& shared) {
   Schedule<Config> schedule(shared);
   Supplier<Config> supplier;
-  for (Turn<Config> turn = {0};; ++turn.count) {
+  RecentFlags<Config> recent;
+  for (Turn<Config> turn = {0}; !recent.has(Config::kStages, Chunk::kEnd); ++turn.count) {
     schedule.advance(params);
     const Chunk& chunk = schedule.chunk;
     supplier.look_ahead(params, schedule, turn);
 
     Box finished = box_at(0, 0, 0, 0);
     if (turn.count >= Config::kStages) {
-      if (shared.chunk[turn.stage()].flags & Chunk::kEnd) break;
       finished = shared.chunk[turn.stage()].output_box();
       shared.scanned[turn.stage()].wait(turn.phase() ^ 1);
       __syncwarp();
@@ -159,12 +171,12 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     supplier.supply(params, schedule, shared, turn, finished);
     // No sooner, since the next kernel's launch seems to prefetch its code, ahead of what this one still needs.
     if (Config::kPlanned && chunk.flags & Chunk::kEnd && params.leads_to_join) ptx::release_dependents();
+    recent.add(chunk.flags);
     // A state is prefetched one chunk before the scan loads it. Any earlier, it holds up tiles that are needed sooner.
-    if (turn.count >= Config::kStages - 1) {
+    if (turn.count >= Config::kStages - 1 && recent.has(Config::kStages - 1, Chunk::kFirst)) [[unlikely]] {
       const Chunk& soon = shared.chunk[(turn.count - (Config::kStages - 2)) % Config::kStages];
-      if (soon.flags & Chunk::kFirst) [[unlikely]]
-        prefetch_state(params.call.initial.pool, soon.initial_row, soon.box.head, soon.box.first_panel,
-                       Config::kBlocksPerHead);
+      prefetch_state(params.call.initial.pool, soon.initial_row, soon.box.head, soon.box.first_panel,
+                     Config::kBlocksPerHead);
     }
   }
   ptx::tma_wait_store_reads();

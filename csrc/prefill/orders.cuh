@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prefill/pipeline.cuh"
+#include "prefill/state.cuh"
 #include "prefill/warm_up.cuh"
 #include "ptx/launch.cuh"
 
@@ -14,34 +15,63 @@ __device__ __forceinline__ Orders orders_in_turn(const PrefillArguments& call) {
   return {share_in_turn(blockIdx.x, gridDim.x, units), 0, -1};
 }
 
-// Called by the whole block. False if it has nothing to do. Otherwise it has called `set_up`, before any wait.
-template <typename Config>
-__device__ __forceinline__ bool take_orders(Shared<Config>& shared, const Params& params, auto set_up) {
-  const PrefillArguments& call = params.call;
-  const Workspace& workspace = params.workspace();
-  const int slot = blockIdx.x / params.team, member = blockIdx.x % params.team;
-  // The later kernels start only once the plan is complete, and so may read it before they wait.
-  if (params.pass == 0) {
-    set_up();
-    ptx::wait_for_earlier_kernels();
-  }
-  const Share share = read_plan(workspace.shares[params.pass][slot]);
-  if (threadIdx.x == kOrdersThread) shared.orders = {share, 0, -1};
-  const bool has_segment = share.end.part < 0;
-  if (params.pass == 0) return !share.half_heads;
+// What a block takes from the plan. The whole block calls both steps, and leaves as soon as one is false.
+class PlannedOrders {
+ public:
+  __device__ __forceinline__ PlannedOrders(const Params& params, Orders& orders) : params_(params), orders_(orders) {}
 
-  // Not while most multiprocessors are busy, or the next call's plan would crowd onto the few free ones.
-  if (!share.has_maps && !share.half_heads) ptx::release_dependents();
+  // The later kernels start only once the plan is complete, and so may read it before they wait.
+  __device__ __forceinline__ bool before_wait() {
+    if (params_.pass == 0) {
+      if (warp_index() == kGroupWarps) prefetch_likely_state();
+      return true;
+    }
+    const Share share = take_share();
+    // Not while most multiprocessors are busy, or the next call's plan would crowd onto the few free ones.
+    if (!share.has_maps && !share.half_heads) ptx::release_dependents();
+    has_segment_ = share.end.part < 0;
+    may_redo_ = share.has_warm_ups && redone_split() < share.splits;
+    if (has_segment_ || may_redo_) return true;
+    // One block always waits, so that the stream's next kernel does.
+    if (blockIdx.x == gridDim.x - 1) ptx::wait_for_earlier_kernels();
+    return false;
+  }
+
+  __device__ __forceinline__ bool after_wait() {
+    if (params_.pass == 0) return !take_share().half_heads;
+    const bool redoes =
+        may_redo_ && __ldcg(&params_.workspace().rejected[redone_split() * params_.call.team + member()]);
+    if (redoes && threadIdx.x == kOrdersThread) orders_.redone_split = redone_split();
+    return has_segment_ || redoes;
+  }
+
+ private:
+  const Params& params_;
+  Orders& orders_;
+  bool has_segment_ = false, may_redo_ = false;
+
+  __device__ __forceinline__ int slot() const { return blockIdx.x / params_.team; }
+  __device__ __forceinline__ int member() const { return blockIdx.x % params_.team; }
+
   // The last slots are the likeliest to have no segment.
-  const int redone = params.slots.value() - 1 - slot;
-  const bool may_redo = share.has_warm_ups && redone < share.splits;
-  if (has_segment || may_redo) set_up();
-  // One block always waits, so that the stream's next kernel does.
-  if (has_segment || may_redo || blockIdx.x == gridDim.x - 1) ptx::wait_for_earlier_kernels();
-  const bool redoes = may_redo && __ldcg(&workspace.rejected[redone * call.team + member]);
-  if (redoes && threadIdx.x == kOrdersThread) shared.orders.redone_split = redone;
-  return has_segment || redoes;
-}
+  __device__ __forceinline__ int redone_split() const { return params_.slots.value() - 1 - slot(); }
+
+  __device__ __forceinline__ Share take_share() {
+    const Share share = read_plan(params_.workspace().shares[params_.pass][slot()]);
+    if (threadIdx.x == kOrdersThread) orders_ = {share, 0, -1};
+    return share;
+  }
+
+  // While the plan is made, and memory is idle. It is the block's first if the units are dealt out in turn, and else
+  // one that some block will need. The slots may be read, since the plan has waited for the earlier kernels.
+  __device__ __forceinline__ void prefetch_likely_state() const {
+    const PrefillArguments& call = params_.call;
+    const int unit = share_in_turn(slot(), params_.slots.value(), call.sequences * params_.teams.value()).end.unit;
+    if (unit < 0 || !call.initial.pool.data) return;
+    const int row = decode_row(fetch_row(call.initial, unit / params_.teams), call.initial);
+    prefetch_state(call.initial.pool, row, unit % params_.teams * call.team + member());
+  }
+};
 
 // By all groups but the first, whose load role meanwhile opens the segment.
 template <typename Config>

@@ -17,7 +17,7 @@ __device__ __forceinline__ uint32_t other_block() { return blockIdx.x % 2 ^ 1; }
 // It waits for room after the last chunk too, or its block could leave while the other still reads or signals.
 template <typename Config>
 __device__ __forceinline__ void run_send(Shared<Config>& shared) {
-  for (auto turn = Turn<Config>::first_own();; turn.count += Config::kClusterBlocks) {
+  for (auto turn = Turn<Config>::first_own();; turn.count += Config::kPreparingBlocks) {
     shared.loaded[turn.stage()].wait(turn.phase());
     const bool is_end = shared.chunk[turn.stage()].flags & Chunk::kEnd;
     shared.other_has_room[turn.stage() / 2].wait(turn.phase());
@@ -56,12 +56,12 @@ __device__ __forceinline__ void run_store(const Params& params, Shared<Config>& 
   for (Turn<Config> turn = {0}; !(earlier.flags & Chunk::kEnd); ++turn.count) {
     shared.loaded[turn.stage()].wait(turn.phase());
     const Chunk chunk = shared.chunk[turn.stage()];
-    static_assert(kValueStages == Config::kClusterBlocks);
+    static_assert(kValueStages == Config::kPreparingBlocks);
     const Turn<Config> finished = {turn.count - kValueStages};
     if (turn.count >= kValueStages) shared.scanned[finished.stage()].wait(finished.phase());
     if (!turn.is_own() && ptx::elect_one()) ptx::arrive_in(other_block(), shared.other_has_room[turn.stage() / 2]);
     store_output(params, shared, finished, earlier.output_box());
-    request_values(params, shared, turn);
+    request_values(params, shared, turn, chunk);
     earlier = previous;
     previous = chunk;
   }

@@ -11,6 +11,14 @@ namespace pla::prefill {
 
 enum Rule { kGdn, kKda, kLightning };
 
+// What the lengths of a batch tell the planner. The times are those of costs.cuh.
+struct Outlook {
+  enum Way { kInTurn, kHalfHeads, kLine, kSplit } way;
+  int span;     // an even share of the work
+  int longest;  // job
+  int in_half_heads;
+};
+
 struct Params {
   CUtensorMap q_map, k_map, v_map, out_map, g_map;  // the last for KDA
   PrefillArguments call;
@@ -21,11 +29,27 @@ struct Params {
   Divisor group;              // value heads for each key head
   Divisor teams;              // that a sequence's value heads make
   Divisor slots;              // teams of blocks in the scan's grid
+  Divisor parts;              // slots for each team of a lone sequence, or 1 if there are fewer
+  Outlook lone;               // if one sequence has all the tokens. Not kSplit if the call has several
+  bool overwrites_initial;    // some state may be written where one is read
   int pass;
   bool leads_to_join;  // the first pass of a call that has a second
 
   __device__ __forceinline__ Workspace& workspace() const { return *static_cast<Workspace*>(call.workspace); }
 };
+
+// By the whole block, before it waits. Serial code would otherwise miss the constant cache once for each line.
+template <uint32_t kWarps>
+__device__ __forceinline__ void fetch_params(const Params& params, int& untouched) {
+  constexpr uint32_t kLineBytes = 64, kLastWord = sizeof(Params) - sizeof(int);
+  uint32_t bits = 0;
+#pragma unroll
+  for (uint32_t first = offsetof(Params, call); first < kLastWord + kLineBytes; first += kWarps * kLineBytes) {
+    const uint32_t offset = min(first + threadIdx.x / 32 * kLineBytes, kLastWord);
+    bits |= reinterpret_cast<const uint32_t*>(&params)[offset / sizeof(int)];
+  }
+  if (bits & (gridDim.y - 1)) untouched = 0;  // never, but ptxas must keep the loads
+}
 
 // Offsets are clamped to the batch, so that bad ones cannot reach other memory.
 __device__ __forceinline__ int2 fetch_offset(const PrefillArguments& call, int index) {

@@ -30,14 +30,14 @@ struct Config {
   static constexpr int kGroups = 1 + kPrepareGroups + kPaired + kScanGroups;
   static constexpr int kThreads = kGroups * kGroupThreads;
   static constexpr int kBlocksPerHead = kHeadPanels / kScanGroups;
-  static constexpr int kClusterBlocks = kPaired ? kBlocksPerHead : 1;
+  static constexpr int kPreparingBlocks = kPaired ? kBlocksPerHead : 1;
   static constexpr int kStages = kRule == kKda ? 2 : kPaired ? 6 : 4;
   static constexpr int kBuffers = kPaired ? kStages / 2 + 1 : kStages;  // the other block's chunks share one
   static constexpr int kTriangleBuffers = kScanGroups == 1 ? kBuffers : kBuffers - 1;  // the load role needs none
 
   static constexpr int kLaunchRegisters = kGroups < 4 ? 168 : 128;
   static constexpr int kLoadRegisters = kScanGroups == 1 ? 72 : kInverts ? 64 : 48;  // with the invert role beside it
-  static constexpr int kPrepareRegisters = kRule == kKda ? 48 : kPaired ? 128 : kScanGroups == 1 ? 112 : 96;
+  static constexpr int kPrepareRegisters = kRule == kKda ? 48 : kPaired ? 128 : kInverts ? 96 : 112;
   static constexpr int kRegistersLeft =
       kGroups * kLaunchRegisters - (1 + kPaired) * kLoadRegisters - kPrepareGroups * kPrepareRegisters;
   static constexpr int kScanRegisters = std::min(kRegistersLeft / kScanGroups / 8 * 8, 240);
@@ -70,9 +70,9 @@ template <typename Config>
 struct Turn {
   uint32_t count;
 
-  // The first whose chunk this block prepares. Every kClusterBlocks-th follows.
-  __device__ __forceinline__ static Turn first_own() { return {blockIdx.x % Config::kClusterBlocks}; }
-  __device__ __forceinline__ bool is_own() const { return count % Config::kClusterBlocks == first_own().count; }
+  // The first whose chunk this block prepares. Every kPreparingBlocks-th follows.
+  __device__ __forceinline__ static Turn first_own() { return {blockIdx.x % Config::kPreparingBlocks}; }
+  __device__ __forceinline__ bool is_own() const { return count % Config::kPreparingBlocks == first_own().count; }
 
   __device__ __forceinline__ uint32_t stage() const { return count % Config::kStages; }
   __device__ __forceinline__ uint32_t phase() const { return count / Config::kStages % 2; }

@@ -11,56 +11,17 @@
 //   by maps      A segment takes S to S M + N. The first pass finds N from zero, and M from the identity with v = 0.
 //                The join chains the maps, and the second pass runs the segments from their true states.
 //
-// Each lane tries a span, and the one that finishes soonest wins. Meanwhile each other block saves a long head's
-// initial state and clears a sketch, or if the units are dealt out in turn, prefetches a state.
+// Each lane tries a span, and the one that finishes soonest wins, unless even_split.cuh will do. Meanwhile each other
+// block clears a sketch and its verdict, and saves a long head's initial state if the call may overwrite it.
 #pragma once
 
+#include "prefill/even_split.cuh"
 #include "prefill/jobs.cuh"
+#include "prefill/line_up.cuh"
 #include "prefill/state.cuh"
-#include "prefill/survey.cuh"
 #include "ptx/launch.cuh"
 
 namespace pla::prefill {
-
-// What splits add up to, or those before one.
-struct Totals {
-  int line_cost, own_slots, second_slots, tail;
-};
-
-struct PlanShared {
-  int line[kMostPlannedSequences + 1];  // a sequence's tokens, and then where its first unit starts, over the teams
-  LongSequence sequences[kMostBlocks];
-  LongUnit units[kMostBlocks];
-  Split splits[kMostBlocks];
-  Totals before[kMostBlocks];
-  int warp_sums[kPlanWarps][3];
-
-  // These start from zero.
-  struct {
-    int rates[kMostBlocks];
-    Totals tries[3][32];
-    int cost, most_chunks, longest_on_line, longest_warm_up, units_by_maps, chunks_by_maps;
-  } sums;
-};
-
-// Replaces each of a thread's numbers by the sum of those of the threads before it.
-template <int kCount>
-__device__ __forceinline__ void sum_earlier(int (&numbers)[kCount], int (&totals)[kCount], PlanShared& shared) {
-  const int lane = lane_index(), warp = warp_index();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int sum = running_sum(numbers[i]);
-    if (lane == 31) shared.warp_sums[warp][i] = sum;
-    numbers[i] = sum - numbers[i];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int sum = lane < kPlanWarps ? shared.warp_sums[lane][i] : 0;
-    numbers[i] += __reduce_add_sync(kAllLanes, lane < warp ? sum : 0);
-    totals[i] = __reduce_add_sync(kAllLanes, sum);
-  }
-}
 
 // The last of `count` indices whose start is at most x.
 __device__ __forceinline__ int find_last(int count, int x, auto start) {
@@ -73,143 +34,67 @@ __device__ __forceinline__ int find_last(int count, int x, auto start) {
 }
 
 template <Rule kRule>
-class Planner {
+class Planner : public LineUp {
  public:
-  __device__ __forceinline__ Planner(const Params& params, PlanShared& shared)
-      : params_(params),
-        call_(params.call),
-        shared_(shared),
-        teams_(params.teams.value()),
-        slots_(params.slots.value()) {}
+  using LineUp::LineUp;
 
-  __device__ __forceinline__ void run() {
-    if (!measure_sequences()) return deal_in_turn(false);
-    span_ = params_.slots.divide_up(shared_.sums.cost * teams_);
-    const int longest = job_cost(shared_.sums.most_chunks);
-    const int half_rounds = params_.slots.divide_up(2 * call_.sequences * teams_);
-    const int in_half_heads =
-        call_.half_heads ? half_heads_cost<kRule>(shared_.sums.most_chunks, half_rounds, span_) : kNever;
-    if (in_half_heads <= min(span_ + kLeastGain, longest)) return deal_in_turn(true);
-    // Units that are dealt out in turn need no hand-over, and share pages of memory.
-    const int rounds = params_.slots.divide_up(call_.sequences * teams_);
-    if (int64_t{rounds} * longest <= span_ + span_ / 32 + kJobCost) return deal_in_turn(false);
-
-    // A split reads some values twice, which the output must not have replaced.
-    line_up_short_units(!call_.batch_invariant && call_.out.data != call_.v.data && longest > span_ + kLeastGain);
-    if (blockIdx.x) return prepare_long_head(blockIdx.x - 1);
+  __device__ __forceinline__ void plan() {
+    if (params_.lone.way == Outlook::kSplit && survey_lone_sequence()) {
+      const Cut cut = cut_evenly(params_, shared_.sums.rates);
+      if (cut.segments) {
+        if (threadIdx.x < slots_) write_even_plan(params_, cut, threadIdx.x);
+        return;
+      }
+      line_up_lone_sequence();
+    } else {
+      measure_sequences();
+      if (has_line()) line_up_short_units();
+      if (splits_) survey<kRule>(params_, shared_.sequences, splits_ * call_.team, shared_.sums.rates);
+    }
+    if (const int block = kPlanThreads - 1 - threadIdx.x; block < kMostBlocks) {
+      for (int& flag : params_.workspace().handed_over[block]) flag = 0;
+    }
     if (splits_) {
       classify_long_units();
-      if (choose_span() >= in_half_heads) return deal_in_turn(true);
-      cut_long_units();
+      if (choose_span() < outlook_.in_half_heads) cut_long_units();
+      else outlook_.way = Outlook::kHalfHeads;
     }
 #pragma unroll 1
-    for (int i = threadIdx.x; i < 2 * slots_; i += kPlanThreads) write_share(i >= slots_, i - (i >= slots_) * slots_);
+    for (int i = threadIdx.x; i < 2 * slots_; i += kPlanThreads) {
+      const int pass = i >= slots_, slot = i - pass * slots_;
+      params_.workspace().shares[pass][slot] = has_line() ? share_of_line(pass, slot) : share_dealt(pass, slot);
+    }
   }
 
  private:
-  const Params& params_;
-  const PrefillArguments& call_;
-  PlanShared& shared_;
-  const int teams_, slots_;
-  int span_, long_above_ = 0, splits_ = 0, short_cost_;
   Totals totals_ = {};
   bool has_warm_ups_ = false;
 
-  __device__ __forceinline__ static int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
+  __device__ __forceinline__ bool has_line() const {
+    return outlook_.way == Outlook::kLine || outlook_.way == Outlook::kSplit;
+  }
 
-  // False if the offsets decrease anywhere, for then the sums could overflow.
-  __device__ __forceinline__ bool measure_sequences() {
-    int cost = 0, most = 0;
-    bool decreases = false;
-    for (int n = threadIdx.x; n < call_.sequences; n += kPlanThreads) {
-      const int2 begin = fetch_offset(call_, n), end = fetch_offset(call_, n + 1);
-      fetch_row(call_.initial, n);  // into the cache
-      const int tokens = shared_.line[n] = decode_offset(end, call_) - decode_offset(begin, call_);
-      decreases |= tokens < 0;
-      cost += job_cost(chunks_of(tokens));
-      most = max(most, chunks_of(tokens));
-    }
-    for (int i = threadIdx.x; i < sizeof(shared_.sums) / sizeof(int); i += kPlanThreads)
-      reinterpret_cast<int*>(&shared_.sums)[i] = 0;
-    if (__syncthreads_or(decreases)) return false;
-    if (cost) {
-      atomicAdd(&shared_.sums.cost, cost);
-      atomicMax(&shared_.sums.most_chunks, most);
-    }
+  // It counts on a sequence that has all the tokens, to save a trip to memory. False, with no trace, for any other.
+  __device__ __forceinline__ bool survey_lone_sequence() {
+    const int2 begin = fetch_offset(call_, 0), end = fetch_offset(call_, 1), row = fetch_row(call_.initial, 0);
+    survey<kRule>(params_, shared_.sequences, call_.value_heads, shared_.sums.rates);
     __syncthreads();
-    return true;
+    if (decode_offset(end, call_) - decode_offset(begin, call_) == call_.tokens &&
+        decode_row(row, call_.initial) != kNoRow)
+      return true;
+    clear_sums();
+    return false;
   }
 
-  __device__ __forceinline__ void deal_in_turn(bool half_heads) {
-    if (blockIdx.x && threadIdx.x < 32) prefetch_first_state(blockIdx.x - 1);
-    if (blockIdx.x || threadIdx.x >= slots_) return;
-    for (const int pass : {0, 1}) {
-      Share share = share_in_turn(threadIdx.x, slots_, pass ? 0 : call_.sequences * teams_);
-      share.half_heads = half_heads;
-      params_.workspace().shares[pass][threadIdx.x] = share;
-    }
+  __device__ __forceinline__ Share share_dealt(int pass, int slot) const {
+    Share share = share_in_turn(slot, slots_, pass ? 0 : call_.sequences * teams_);
+    share.half_heads = outlook_.way == Outlook::kHalfHeads;
+    return share;
   }
 
-  // Memory is idle until the scan starts, and would then have to bring all its blocks' states at once.
-  __device__ __forceinline__ void prefetch_first_state(uint32_t block) {
-    const int unit = share_in_turn(block / params_.team, slots_, call_.sequences * teams_).end.unit;
-    if (unit < 0 || !call_.initial.pool.data) return;
-    const int row = decode_row(fetch_row(call_.initial, unit / params_.teams), call_.initial);
-    prefetch_state(call_.initial.pool, row, unit % params_.teams * call_.team + block % params_.team);
-  }
-
-  // A unit is long if it takes more than an even share of all the work. So there are fewer of them than slots.
-  __device__ __forceinline__ void line_up_short_units(bool may_split) {
-    long_above_ = may_split ? max((span_ - kJobCost) / kChunkCost, kLeastSplit - 1) : INT32_MAX;
-    const int each = divide_up(call_.sequences, kPlanThreads);
-    const int first = threadIdx.x * each, stop = min(first + each, call_.sequences);
-    int own[2] = {}, all[2];  // the cost of short sequences, and the number of long ones
-    int longest = 0;
-#pragma unroll 1
-    for (int n = first; n < stop; ++n) {
-      const int chunks = chunks_of(shared_.line[n]);
-      own[0] += chunks > long_above_ ? 0 : job_cost(chunks);
-      own[1] += chunks > long_above_;
-      if (chunks <= long_above_) longest = max(longest, job_cost(chunks));
-    }
-    if (longest) atomicMax(&shared_.sums.longest_on_line, longest);
-    sum_earlier(own, all, shared_);
-#pragma unroll 1
-    for (int n = first; n < stop; ++n) {
-      const int tokens = shared_.line[n];
-      shared_.line[n] = own[0];
-      if (chunks_of(tokens) <= long_above_) {
-        own[0] += job_cost(chunks_of(tokens));
-      } else {
-        const int2 begin = fetch_offset(call_, n), row = fetch_row(call_.initial, n);
-        shared_.sequences[own[1]++] = {n, decode_offset(begin, call_), tokens, decode_row(row, call_.initial)};
-      }
-    }
-    if (threadIdx.x == 0) shared_.line[call_.sequences] = all[0];
-    short_cost_ = all[0] * teams_;
-    splits_ = all[1] * teams_;
-    span_ = max(span_, shared_.sums.longest_on_line);
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void prepare_long_head(uint32_t index) {
-    if (threadIdx.x >= 32 * kStateWarps) return;
-    params_.workspace().sketches[index][threadIdx.x] = kNoSketch;
-    if (index >= splits_ * call_.team || !call_.initial.pool.data) return;
-    const int row = shared_.sequences[index / params_.value_heads].row, first_channel = warp_index() * kTile;
-    if (row == kNoRow) return;
-    State state;
-    load_state(state, call_.initial.pool, head_address(call_.initial.pool, row, index % params_.value_heads),
-               first_channel);
-    save_state(state, params_.workspace().states[saved(params_, kInitial, 0, index).index][warp_index()]);
-  }
-
-  // A warm-up is extra work of its own length, and maps are extra work of a little more than the span.
   __device__ __forceinline__ void classify_long_units() {
     auto& sums = shared_.sums;
-    survey<kRule>(params_, shared_.sequences, splits_ * call_.team, sums.rates);
     __syncthreads();
-
     LongUnit unit = {};
     bool by_maps = false;
     if (threadIdx.x < splits_) {
@@ -217,10 +102,8 @@ class Planner {
 #pragma unroll 1
       for (int member = 0; member < call_.team; ++member)
         rate = min(rate, sums.rates[threadIdx.x * call_.team + member]);
-      // Too long a warm-up unbalances more than too short a one.
-      unit = {chunks_of(shared_.sequences[threadIdx.x / params_.teams].tokens),
-              chunks_to_forget(rate, kRule == kKda ? 0.8f : 0.3f)};
-      by_maps = rate == 0 || kSilentCost * unit.warm_up > span_ + span_ / 4 + 2 * kMapsCost;
+      unit = {chunks_of(shared_.sequences[threadIdx.x / params_.teams].tokens), chunks_to_forget(rate)};
+      by_maps = maps_cost_less(rate, span_);
       if (by_maps) {
         atomicAdd(&sums.units_by_maps, 1);
         atomicAdd(&sums.chunks_by_maps, unit.chunks);
@@ -242,7 +125,7 @@ class Planner {
   // of the even share. Otherwise a round looks everywhere, and the last just below its best. Returns both passes' time.
   __device__ __forceinline__ int choose_span() {
     enum Round { kNearby, kEverywhere, kBelowBest };
-    const int lane = lane_index(), longest = job_cost(shared_.sums.most_chunks);
+    const int lane = lane_index(), longest = outlook_.longest;
     int low = span_, high = longest, soonest;
 #pragma unroll 1
     for (int round = shared_.sums.units_by_maps ? kEverywhere : kNearby; round <= kBelowBest; ++round) {
@@ -331,7 +214,7 @@ class Planner {
     return place;
   }
 
-  __device__ __forceinline__ void write_share(int pass, int slot) {
+  __device__ __forceinline__ Share share_of_line(int pass, int slot) const {
     Share share = {.begin = {.unit = 1},  // after `end`, until it is given work
                    .step = 1,
                    .long_above = long_above_,
@@ -362,21 +245,34 @@ class Planner {
       }
     }
     if (share.end.unit < 0) share.last = shared_.splits[share.end.unit + splits_];
-    params_.workspace().shares[pass][slot] = share;
+    return share;
   }
 };
+
+__device__ __forceinline__ void help_plan(const Params& params, LineUp& line_up, uint32_t index) {
+  Workspace& workspace = params.workspace();
+  const bool holds_state = threadIdx.x < 32 * kStateWarps;
+  if (holds_state) workspace.sketches[index][threadIdx.x] = kNoSketch;
+  workspace.rejected[index] = false;
+  if (!params.overwrites_initial) return;
+  const int row = line_up.row_of_long_head(index);
+  if (row == kNoRow || !holds_state) return;
+  const View<4>& pool = params.call.initial.pool;
+  State state;
+  load_state(state, pool, head_address(pool, row, index % params.value_heads), warp_index() * kTile);
+  save_state(state, workspace.states[saved(params, kInitial, 0, index).index][warp_index()]);
+}
 
 template <Rule kRule>
 __global__ __launch_bounds__(kPlanThreads, 1) void plan_kernel(const __grid_constant__ Params params) {
   __shared__ PlanShared shared;
+  Planner<kRule> planner(params, shared);
+  planner.set_up();
   ptx::wait_for_earlier_kernels();
   ptx::release_dependents();
-  Workspace& workspace = params.workspace();
-  if (const int block = kPlanThreads - 1 - threadIdx.x; !blockIdx.x && block < kMostBlocks) {
-    for (int& flag : workspace.handed_over[block]) flag = 0;
-    workspace.rejected[block] = 0;
-  }
-  Planner<kRule>(params, shared).run();
+  if (blockIdx.x == 0) planner.plan();
+  // Not `else`, which ptxas would lay out first, and so push the plan past the 64 KiB that a launch prefetches.
+  if (ptx::opaque(blockIdx.x)) help_plan(params, planner, blockIdx.x - 1);
 }
 
 }  // namespace pla::prefill

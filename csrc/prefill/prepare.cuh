@@ -10,16 +10,16 @@
 
 namespace pla::prefill {
 
-// A warp's 16 keys x the chunk's keys and then its queries. In a silent chunk, whatever lies in the place of those.
-template <typename Element>
-__device__ __forceinline__ void start_products(float (&products)[kChunk], const KeysAndQueries& tiles) {
+// A warp's 16 keys x the chunk's keys and then, if there is room for them, its queries.
+template <typename Element, int kCount>
+__device__ __forceinline__ void start_products(float (&products)[kCount], const KeysAndQueries& tiles) {
   const auto keys = ptx::Descriptor::swizzled(ptx::shared_address(&tiles));
   ptx::wgmma_fence();
-  ptx::wgmma<Element, 2 * kChunk, false>(products, keys, keys);
+  ptx::wgmma<Element, 2 * kCount, false>(products, keys, keys);
 #pragma unroll
   for (int tile = 1; tile < kHeadTiles; ++tile) {
     const uint32_t offset = KeysAndQueries::tile_offset(tile);
-    ptx::wgmma<Element, 2 * kChunk>(products, keys + offset, keys + offset);
+    ptx::wgmma<Element, 2 * kCount>(products, keys + offset, keys + offset);
   }
   ptx::wgmma_commit();
 }
@@ -84,7 +84,7 @@ __device__ __forceinline__ Conversion publish_coefficients(Coefficients& coeffic
 
 // Writes -A from K K^T, and P from K Q^T, from the last tile up to the one on the diagonal. `earlier` is G + e, for
 // the lane's two keys.
-template <bool kCouplings, bool kCompact>
+template <bool kCouplings, bool kScores, bool kCompact>
 __device__ __forceinline__ void publish_triangles(const float* key_products, const float* query_products,
                                                   const Coefficients& coefficients, const float (&earlier)[2],
                                                   Triangles& triangles, int warp, uint32_t lane) {
@@ -106,7 +106,7 @@ __device__ __forceinline__ void publish_triangles(const float* key_products, con
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         couplings[i] *= key_products[8 * own + i];
-        scores[i] *= query_products[8 * own + i];
+        if constexpr (kScores) scores[i] *= query_products[8 * own + i];
       }
     }
     if (tile == 0 || tile == warp) break;
@@ -114,7 +114,7 @@ __device__ __forceinline__ void publish_triangles(const float* key_products, con
     later = coefficients.later.columns(tile - 1, lane);
     strengths = coefficients.strength.columns(tile - 1, lane);
     const uint32_t address = column + tile * Triangles::kTileBytes;
-    ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
+    if constexpr (kScores) ptx::store_fragment<true>(address + Triangles::kScores, round_tile(scores));
     if constexpr (kCouplings) {
       const SplitFragment split = split_tile(couplings);
       ptx::store_fragment<true>(address + Triangles::kInverseHigh, split.high);
@@ -130,12 +130,13 @@ __device__ __forceinline__ void publish_triangles(const float* key_products, con
     const int offset = i / 4 * Triangles::kStripBytes / sizeof(float) + i % 2 * kTile + i / 2 % 2 * 8;
     if (kCouplings && i / 2 != 1) diagonal[offset] = couplings[i];
   }
-  ptx::store_fragment<true>(column + warp * Triangles::kTileBytes + Triangles::kScores, round_tile(scores));
+  if constexpr (kScores)
+    ptx::store_fragment<true>(column + warp * Triangles::kTileBytes + Triangles::kScores, round_tile(scores));
 }
 
-template <typename Config>
+template <bool kOutput, typename Config>
 __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& shared, Turn<Config> turn, uint32_t group,
-                                        int warp, bool has_output) {
+                                        int warp) {
   using Element = typename Config::Element;
   constexpr bool kDelta = Config::kRule != kLightning;
   KeysAndQueries& tiles = shared.ring.readout(turn);
@@ -144,8 +145,8 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
 
   // A pair is bound by its instruction cache, and has the registers to find this norm behind the products.
   constexpr bool kCompact = Config::kPaired;
-  float query_norm = has_output && !Config::kPaired ? squared_query_norm<Element, kCompact>(tiles, warp, lane) : 0.5f;
-  float products[kChunk];
+  float query_norm = kOutput && !Config::kPaired ? squared_query_norm<Element, kCompact>(tiles, warp, lane) : 0.5f;
+  float products[kOutput ? kChunk : kChunk / 2];
   start_products<Element>(products, tiles);
   const TokenGates gates = {coefficients.log_decay[token], coefficients.log_decay[kChunk - 1],
                             coefficients.value[token]};
@@ -168,13 +169,12 @@ __device__ __forceinline__ void prepare(const Params& params, Shared<Config>& sh
   const int barrier = kFirstPrepareBarrier + group;
   bool through_fp32 = true;
   if constexpr (std::is_same_v<Element, half>) ptx::sync_threads(barrier, kGroupThreads);
-  else
-    through_fp32 = ptx::sync_threads_or(barrier, kGroupThreads, conversion.needs_fp32() && (has_output || !is_query));
-  publish_triangles<kDelta, kCompact>(products, products + kChunk / 2, coefficients, earlier,
-                                      shared.ring.triangles(turn), warp, lane);
+  else through_fp32 = ptx::sync_threads_or(barrier, kGroupThreads, conversion.needs_fp32() && (kOutput || !is_query));
+  publish_triangles<kDelta, kOutput, kCompact>(products, products + kChunk / 2, coefficients, earlier,
+                                               shared.ring.triangles(turn), warp, lane);
   if constexpr (kDelta) shared.coupled[turn.stage()].arrive_as_warp();
 
-  convert_rows<Element>(tiles, coefficients, warp, has_output, through_fp32);
+  convert_rows<Element>(tiles, coefficients, warp, kOutput, through_fp32);
   ptx::fence_async_proxy();
   shared.prepared[turn.stage()].arrive_as_warp();
 }
@@ -183,15 +183,18 @@ template <typename Config>
   requires(Config::kRule != kKda)
 __device__ __forceinline__ void run_prepare(const Params& params, Shared<Config>& shared, uint32_t group) {
   const int warp = warp_index() % kGroupWarps;
-  for (Turn<Config> turn = {Turn<Config>::first_own().count + group * Config::kClusterBlocks};;
-       turn.count += Config::kPrepareGroups * Config::kClusterBlocks) {
+  for (Turn<Config> turn = {Turn<Config>::first_own().count + group * Config::kPreparingBlocks};;
+       turn.count += Config::kPrepareGroups * Config::kPreparingBlocks) {
     shared.loaded[turn.stage()].wait(turn.phase());
     const int flags = uniform(shared.chunk[turn.stage()].flags);
     if (flags & Chunk::kEnd) {
       shared.coupled[turn.stage()].arrive_as_warp();
       return;
     }
-    prepare(params, shared, turn, group, warp, !Config::kPlanned || !(flags & Chunk::kSilent));
+    if (!Config::kPlanned || !(flags & Chunk::kSilent)) prepare<true>(params, shared, turn, group, warp);
+    // Not `else`, which ptxas would lay out first.
+    if (Config::kPlanned && uniform(ptx::opaque(flags)) & Chunk::kSilent)
+      prepare<false>(params, shared, turn, group, warp);
   }
 }
 

@@ -17,8 +17,15 @@ struct LongSequence {
 // A rate is the bits that a head decays by in a chunk, times this. It is an integer, so that sums have no order.
 constexpr float kRateUnit = 1 << 6;
 
-__device__ __forceinline__ int chunks_to_forget(int rate, float margin) {
-  return ceilf(__fdividef(kForgottenBits * kRateUnit, max(rate, 1)) + margin);
+// Too long a warm-up unbalances more than too short a one.
+__device__ __forceinline__ int chunks_to_forget(int rate) {
+  constexpr float kMargin = PLA_RULE == kKda ? 0.8f : 0.3f;
+  return ceilf(__fdividef(kForgottenBits * kRateUnit, max(rate, 1)) + kMargin);
+}
+
+// A warm-up is extra work of its own length, and maps are extra work of a little more than the span.
+__device__ __forceinline__ bool maps_cost_less(int rate, int span) {
+  return rate == 0 || kSilentCost * chunks_to_forget(rate) > span + span / 4 + 2 * kMapsCost;
 }
 
 // Adds to the rate of each head of each long sequence.

@@ -15,11 +15,11 @@ class ChunkGates {
   // Once for each job, which has `tokens` from `token` on. This and advance() fetch a chunk.
   __device__ __forceinline__ void open(const Params& params, int token, int tokens, int head) {
     const PrefillArguments& call = params.call;
-    const int own = token + 2 * lane_index();
+    token_ = token + 2 * lane_index();
     present_ = tokens - 2 * lane_index();
-    g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, own, head, 0)));
+    g_address_ = static_cast<const char*>(float_address(call.g, offset_of(call.g, 0, head, 0)));
     if constexpr (kHasBeta) {
-      beta_address_ = static_cast<const char*>(float_address(call.beta, offset_of(call.beta, own, head)));
+      beta_address_ = static_cast<const char*>(float_address(call.beta, offset_of(call.beta, 0, head)));
       if (call.gate.kind != kActivated) {
         a_log_ = fetch_scalar(call.gate.a_log, head);
         dt_bias_ = fetch_scalar(call.gate.dt_bias, head, 0);
@@ -30,24 +30,24 @@ class ChunkGates {
 
   __device__ __forceinline__ void advance(const Params& params, int tokens) {
     present_ -= tokens;
-    g_address_ += tokens * params.g_token_bytes;
-    if constexpr (kHasBeta) beta_address_ += tokens * params.beta_token_bytes;
+    token_ += tokens;
     fetch(params);
   }
 
   __device__ __forceinline__ void publish(const Params& params, Coefficients& coefficients) const;
 
  private:
-  const char *g_address_ = nullptr, *beta_address_ = nullptr;
+  const char *g_address_ = nullptr, *beta_address_ = nullptr;  // of the head's token 0
   RawScalar g_[2] = {}, beta_[2] = {}, a_log_ = {}, dt_bias_ = {};
-  int present_ = 0;  // tokens of the job, from this lane's first on
+  uint32_t token_ = 0;  // this lane's first
+  int present_ = 0;     // tokens of the job, from that one on
 
   __device__ __forceinline__ void fetch(const Params& params) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      g_[i].fetch_if(i < present_, g_address_ + i * params.g_token_bytes, params.call.g.dtype);
+      g_[i].fetch_if(i < present_, g_address_ + (token_ + i) * params.g_token_bytes, params.call.g.dtype);
       if constexpr (kHasBeta)
-        beta_[i].fetch_if(i < present_, beta_address_ + i * params.beta_token_bytes, params.call.beta.dtype);
+        beta_[i].fetch_if(i < present_, beta_address_ + (token_ + i) * params.beta_token_bytes, params.call.beta.dtype);
     }
   }
 };

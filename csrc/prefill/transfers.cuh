@@ -24,8 +24,8 @@ __device__ __forceinline__ void prefetch_values(const Params& params, Box box) {
 }
 
 template <typename Config>
-__device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn) {
-  const Chunk& chunk = shared.chunk[turn.stage()];
+__device__ __forceinline__ void request_values(const Params& params, Shared<Config>& shared, Turn<Config> turn,
+                                               const Chunk& chunk) {
   ptx::Barrier& loaded = shared.values_loaded[turn.value_stage()];
   if (chunk.length && ptx::elect_one()) {
     const Box box = chunk.value_box();

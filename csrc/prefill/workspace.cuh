@@ -1,7 +1,7 @@
 // What the kernels of a planned call hand to each other. plan.cuh explains the plan.
 //
-// A team is some value heads of one key head, and a slot is as many neighbouring blocks. They work on the same tokens
-// at the same time, so that q and k come from memory once. A unit is a sequence's team.
+// A team is two or three neighbouring value heads, or one, and a slot is as many neighbouring blocks. They run the same
+// code on the same tokens at the same time. A unit is a sequence's team.
 #pragma once
 
 #include "prefill/operands.cuh"
@@ -52,7 +52,7 @@ __device__ __forceinline__ Share share_in_turn(int slot, int slots, int units) {
 // Kinds of saved state. Each has a row for each block.
 enum Saved {
   kHandedOver,  // by the slot that ran a job's first chunks, to the next
-  kInitial,     // of a split, since its last segment may overwrite the pool's row before the others have read it
+  kInitial,     // of a split, if its last segment may overwrite the pool's row before the others have read it
   kMapOffset,   // N of a segment's map S -> S M + N, and once the maps are joined its result
   kMapMatrix,   // M. The last segment has none, and keeps the state after the first chunks here
   kSavedKinds

@@ -12,7 +12,6 @@ from validation.prefill.recipe import Recipe, case, large
 from validation.prefill.values import correlated_keys, filled, nan_tokens, periodic_keys, repeated_key, scaled
 
 # In a ring of up to four chunks, every place holds an ordinary one, later one of these, and then an ordinary one.
-# In a pair of blocks, that holds for the buffers that receive chunks, but for only one of the six that make them.
 HARD_CHUNKS = (2, 4, 5, 7, 10, 11, 12)
 # No key comes twice within 16 tokens, so a chunk's diagonal tiles look ordinary, and those below them are not.
 PERIODS = (16, 17, 32, 48)
@@ -40,6 +39,11 @@ def _alternating(base: Recipe) -> Iterator[Case]:
     yield long("degenerate/some-chunks", few, limit=DEGENERATE_LIMIT, by_chunk=True)
     degenerate = partial(large, limit=DEGENERATE_LIMIT, by_chunk=True)
     yield degenerate("degenerate/some-chunks-whole-heads", few.but(heads=(4, WHOLE_HEADS)))
+    if base.rule == "gdn":
+        # The same for the six buffers in which a pair of blocks makes its chunks. The flag rules out a split.
+        six = (repeated_key(chunk * CHUNK, (chunk + 1) * CHUNK, beta=1.99) for chunk in range(6, 12))
+        pair = base.but(*six, filled(g=0.0), given(batch_invariant=True), lengths=(18 * CHUNK,))
+        yield degenerate("degenerate/six-chunks-in-a-row", pair)
     if base.rule == "kda":
         # Each block that makes records then has five or more, of both kinds.
         yield degenerate("degenerate/some-chunks-many-records", few.but(heads=(4, 44)))

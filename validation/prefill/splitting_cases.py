@@ -9,7 +9,16 @@ from pla._contract import Rule
 from validation.harness.definitions import Case, Edit, Size
 from validation.harness.layouts import transposed
 from validation.prefill.invariance import alone, backwards, cut_at, same_bits
-from validation.prefill.options import checkpoints, final_slots, given, has_initial_state, raw_gates, raw_qk
+from validation.prefill.options import (
+    checkpoints,
+    final_slots,
+    final_state,
+    given,
+    has_initial_state,
+    offsets,
+    raw_gates,
+    raw_qk,
+)
 from validation.prefill.recipe import STATE_SIZE, Recipe, case, large
 from validation.prefill.values import NAN, correlated_keys, decay_rates, filled, nan_tokens, scaled, uniform
 
@@ -22,7 +31,7 @@ MIXED = (0.1, 0.0, 0.01, math.inf)
 
 def splitting_cases(rule: Rule) -> Iterator[Case]:
     base = Recipe(rule, lengths=(LENGTH,), heads=(2, 4))
-    for group in (_small, _decay, _range, _pools, _batches, _invariance):
+    for group in (_small, _decay, _even, _range, _pools, _batches, _invariance):
         yield from group(base)
     if rule != "lightning":
         yield from _changing_decay(base)
@@ -44,6 +53,27 @@ def _decay(base: Recipe) -> Iterator[Case]:
     mixed = base.but(decay_rates(*MIXED, 1e-4, 3e-3, 0.03, 2.0), heads=(2, 8), lengths=(8191,))
     yield large("split/mixed-decay", mixed, by_chunk=True)
     yield large("split/correlated-keys", base.but(correlated_keys(0.03)))
+
+
+def _even(base: Recipe) -> Iterator[Case]:
+    """One sequence whose heads forget at one pace, for which a kernel may have a quicker plan."""
+    yield case("split/even-short", base.but(decay_rates(0.3, 0.3), lengths=(1573,), heads=(1, 2)), by_chunk=True)
+    base = base.but(heads=(2, 8))
+    even = base.but(decay_rates(*[0.1] * 8))
+    yield large("split/even", even, by_chunk=True, procedure="races")
+    for heads in ((1, 3), (3, 3), (2, 10), (6, 6), (16, 32)):
+        other = base.but(decay_rates(*[0.1] * heads[1]), heads=heads)
+        yield large("split/even-{}-{}-heads".format(*heads), other, by_chunk=True)
+    yield large("split/even-before-nan", even.but(nan_tokens(LENGTH), spare_tokens=2000), by_chunk=True)
+    yield large("split/even-after-nan", even.but(offsets(333, LENGTH), nan_tokens(0, 333)))
+    yield large("split/even-padding", even.but(nan_tokens(0), slots=(-1,)))
+
+    # A state this large outlasts the warm-ups, so the initial one is read again after all else has been written.
+    huge = even.but(scaled(state=1e20 / STATE_SIZE))
+    yield large("split/even-huge-state", huge, by_chunk=True)
+    yield large("split/even-huge-state-kept", huge.but(final_state(2)), by_chunk=True)
+    replaced = huge.but(final_state(2), checkpoints([[128]], [[1]]))
+    yield large("split/even-huge-state-replaced-by-checkpoint", replaced, by_chunk=True)
 
 
 def _changing_decay(base: Recipe) -> Iterator[Case]:
@@ -80,6 +110,7 @@ def _pools(base: Recipe) -> Iterator[Case]:
     yield large("split/v-last-bf16-pool", mixed.but(transposed(-1, -2, "state"), pool_dtype=torch.bfloat16))
     two = mixed.but(lengths=(1601, 1535))
     yield large("split/shared-prefix", two.but(transposed(-1, -2, "state"), final_slots(0, 2), slots=(1, 1)))
+    yield large("split/final-state", two.but(final_state(3)), by_chunk=True)
     yield large("split/recycled-slot", two.but(filled(2, state=NAN), has_initial_state(0, 1)))
     every_chunk = checkpoints([range(LENGTH // 64 * 64, 0, -64)], [range(LENGTH // 64)], side_rows=LENGTH // 64)
     yield large("split/checkpoint-at-every-chunk", mixed.but(every_chunk))
@@ -106,6 +137,12 @@ def split_graph_cases(rule: Rule) -> Iterator[Case]:
 
     steps = (step(FAST, 5, 70, 1), step(SLOW, 0, LENGTH, 0), step(MIXED, 1473, 1, 1601))
     yield large("split/graph", *steps, base.but(lengths=(4097,)), procedure="graph")
+
+    def lone(rate: float, length: int = LENGTH) -> Recipe:
+        return base.but(decay_rates(*[rate] * 8), heads=(2, 8), lengths=(length,), spare_tokens=LENGTH - length)
+
+    steps_alone = (lone(0.1), lone(0.1, 2000), lone(0.1).but(slots=(-1,)), lone(1e-4), lone(0.2))
+    yield large("split/graph-of-one-sequence", *steps_alone, lone(0.1).but(lengths=(4097,)), procedure="graph")
 
 
 def _invariance(base: Recipe) -> Iterator[Case]:

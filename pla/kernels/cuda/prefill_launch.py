@@ -31,7 +31,6 @@ _RULES = {"gdn": "kGdn", "kda": "kKda", "lightning": "kLightning"}
 _HALF_HEADS_UP_TO = {"gdn": 1 / 2, "kda": 2 / 3, "lightning": 1 / 2}
 _PLANNED_FROM = 1025  # tokens. With fewer, a plan could not win back its own time
 _SPLITS_WIN_FROM = 16384  # tokens. From here, with very few heads, splitting beats half heads however slow the decay
-_TEAMS = (2, 3, 1)  # a larger team saves no more time, and is likelier to have a slow head
 
 LAUNCHERS = {
     (rule, dtype): Launcher(
@@ -153,12 +152,18 @@ def _plan(
     if planned and rule == "kda" and tokens >= _SPLITS_WIN_FROM and 8 * value_heads <= multiprocessors:
         half_heads = False  # which spares the records
     records = (tokens // CHUNK + sequences) * value_heads if half_heads and rule == "kda" else 0
-    team = _team(value_heads // heads, multiprocessors) if planned else 1
+    team = _team(heads, value_heads, multiprocessors) if planned else 1
     counts = (tokens, sequences, heads, value_heads, checkpoint_entries)
     plan = _pack_plan(*counts, normalize_qk, batch_invariant, scale, multiprocessors, half_heads, team)
     return WORKSPACE_BYTES if planned else 0, records * RECORD_BYTES, plan
 
 
-def _team(group: int, multiprocessors: int) -> int:
-    """The value heads of a key head that a plan keeps in step. They must leave no multiprocessor over."""
-    return next(team for team in _TEAMS if group % team == multiprocessors % team == 0)
+def _team(heads: int, value_heads: int, multiprocessors: int) -> int:
+    """How many value heads a plan keeps in step. A larger team saves no more, and is likelier to have a slow head.
+
+    Those of one key head share q and k in L2, and any two share an instruction cache.
+    """
+    group = value_heads // heads
+    if group % 2 and group % 3 == multiprocessors % 3 == 0:
+        return 3
+    return 1 if value_heads % 2 else 2
