@@ -98,7 +98,7 @@ struct ScanPacing {
   Turn<Config> turn;
 
   __device__ __forceinline__ void await_space() const {
-    ptx::wgmma_wait<0>();  // none is pending, but without this ptxas serialises them
+    __syncwarp();  // or ptxas serialises wgmma
     meet_other_strips();
   }
   __device__ __forceinline__ void await_values_space() const { shared.ring.stored[turn.stage()].wait(turn.phase()); }

@@ -1,7 +1,7 @@
 // A warp's 16 rows of the state: in registers, in the pool, and the scale between the two.
 #pragma once
 
-#include "prefill/workspace.cuh"
+#include "prefill/params.cuh"
 #include "ptx/math.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -69,11 +69,15 @@ __device__ __forceinline__ bool has_dense_heads(const View<4>& pool) {
   return pool.stride[2] * pool.stride[3] == kHeadDim;
 }
 
-// By a warp. The parts are equal runs of the head's bytes, whatever the layout.
+// By a warp, as a bulk prefetch would hold up the tiles. The parts are equal runs of the head's bytes.
 __device__ __forceinline__ void prefetch_state(const View<4>& pool, int row, int head, int part = 0, int parts = 1) {
+  constexpr int kPrefetchBytes = 64;
   if (row == kNoRow || !has_dense_heads(pool)) return;
   const int bytes = kHeadDim * kHeadDim * float_bytes(pool.dtype) / parts;
-  if (ptx::elect_one()) ptx::prefetch_l2(static_cast<char*>(head_address(pool, row, head)) + part * bytes, bytes);
+  const char* const first = static_cast<char*>(head_address(pool, row, head)) + part * bytes;
+#pragma unroll 1
+  for (int offset = 0; offset < bytes; offset += 32 * kPrefetchBytes)
+    ptx::prefetch_l2(first + kPrefetchBytes * lane_index() + offset);
 }
 
 // Calls visit(i, address, step) for each pair values[i], values[i + 1], which lie `step` elements apart in the pool.
@@ -89,6 +93,33 @@ __device__ __forceinline__ void for_each_pair(const View<4>& pool, void* head, i
   }
 }
 
+// With its keys last, an fp32 state moves four floats to a lane, which halves the requests to L2. In KDA, that makes
+// ptxas serialise wgmma.
+template <typename Stored>
+constexpr bool kMovesFours = std::is_same_v<Stored, float> && PLA_RULE != kKda;
+
+// Of a row of a tile, an even lane then has its own and its neighbour's left pairs, and an odd lane both right ones.
+// This trades one way or back.
+__device__ __forceinline__ float4 trade_pairs(float4 own) {
+  const bool is_odd = lane_index() % 2;
+  const float x = __shfl_xor_sync(kAllLanes, ptx::select(is_odd, own.x, own.z), 1);
+  const float y = __shfl_xor_sync(kAllLanes, ptx::select(is_odd, own.y, own.w), 1);
+  return {ptx::select(is_odd, x, own.x), ptx::select(is_odd, y, own.y), ptx::select(is_odd, own.z, x),
+          ptx::select(is_odd, own.w, y)};
+}
+
+// Calls visit(i, address) for each row of a tile, which the lane holds as values[i], [i + 1], [i + 4] and [i + 5].
+__device__ __forceinline__ void for_each_four(const View<4>& pool, void* head, int first_channel, auto visit) {
+  const int column = lane_index() % 2 * 8 + lane_index() / 2 % 2 * 4;
+  float* const corner = static_cast<float*>(head) + (first_channel + tile_row(0)) * pool.stride[2] + column;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int tile = 0; tile < kHeadTiles; ++tile)
+      visit(8 * tile + 2 * side, reinterpret_cast<float4*>(corner + 8 * side * pool.stride[2] + tile * kTile));
+  }
+}
+
 template <typename Stored>
 struct alignas(2 * sizeof(Stored)) StoredPair {
   Stored first, second;
@@ -96,7 +127,15 @@ struct alignas(2 * sizeof(Stored)) StoredPair {
 
 template <typename Stored>
 __device__ __forceinline__ void load_as(State& state, const View<4>& pool, void* head, int first_channel) {
-  if (pool.stride[3] == 1) {
+  if (kMovesFours<Stored> && pool.stride[3] == 1) {
+    for_each_four(pool, head, first_channel, [&](int i, const float4* address) {
+      const float4 own = trade_pairs(*address);
+      state.values[i] = own.x;
+      state.values[i + 1] = own.y;
+      state.values[i + 4] = own.z;
+      state.values[i + 5] = own.w;
+    });
+  } else if (pool.stride[3] == 1) {
     for_each_pair<Stored, true>(pool, head, first_channel, [&](int i, const Stored* address, int64_t) {
       const StoredPair<Stored> pair = *reinterpret_cast<const StoredPair<Stored>*>(address);
       state.values[i] = pair.first;
@@ -113,7 +152,12 @@ __device__ __forceinline__ void load_as(State& state, const View<4>& pool, void*
 template <typename Stored>
 __device__ __forceinline__ void store_as(const State& state, const View<4>& pool, void* head, int first_channel) {
   const float unscale = power_of_two(-static_cast<int>(ptx::opaque(state.exponent)));
-  if (pool.stride[3] == 1) {
+  if (kMovesFours<Stored> && pool.stride[3] == 1) {
+    for_each_four(pool, head, first_channel, [&](int i, float4* address) {
+      const float* const own = state.values + i;
+      *address = trade_pairs({own[0] * unscale, own[1] * unscale, own[4] * unscale, own[5] * unscale});
+    });
+  } else if (pool.stride[3] == 1) {
     for_each_pair<Stored, true>(pool, head, first_channel, [&](int i, Stored* address, int64_t) {
       *reinterpret_cast<StoredPair<Stored>*>(address) = {state.values[i] * unscale, state.values[i + 1] * unscale};
     });
