@@ -32,6 +32,17 @@ def test_the_variants_solve_the_rows_problem_in_their_own_way(monkeypatch, batch
     assert (raw.q.stride(0), raw.v.stride(0), raw.g.dtype) == (4 * 128, 4 * 128, torch.bfloat16)
 
 
+def test_kda_on_packed_qkv_solves_the_rows_problem(monkeypatch):
+    calls, run_call = [], operators.run_call
+    monkeypatch.setattr(operators, "run_call", lambda call, kind: (calls.append(call), run_call(call, kind)))
+    monkeypatch.setenv("PLA_BACKEND", "reference")
+    grid = cli.GRIDS["kda_prefill"]
+    inputs = grid.make_inputs(Heads(2, 2), Batch.parse("1x70+1x9"), CPU)
+    out_error, state_error = grid.make_judge(inputs)(grid.contenders["cuda-raw"].bind(inputs)())
+    assert (out_error < 0.002, state_error < 0.0005) == (True, True)
+    assert [(call.q.stride(0), call.v.stride(0)) for call in calls] == [(6 * 128, 6 * 128)]
+
+
 @pytest.mark.parametrize("grid", ["gdn_accuracy", "kda_accuracy"])
 def test_collinear_keys_are_nearly_one_direction(grid):
     grid = cli.GRIDS[grid]

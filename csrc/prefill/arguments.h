@@ -22,7 +22,7 @@ struct PrefillArguments {
   double scale;
   Int multiprocessors;
   Int half_heads;  // a block scans half a head
-  Int team;        // value heads that a plan keeps in step; 1 without a plan
+  Int team;        // value heads that a plan keeps in step
 };
 
 }  // namespace pla

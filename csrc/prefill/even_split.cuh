@@ -1,5 +1,5 @@
-// The quick plan for one long sequence whose heads all forget at about the same pace: each team gets as many slots, and
-// is cut at the same tokens. That may leave some slots idle, but takes under half the time that a full plan does.
+// The quick plan for one long sequence whose heads forget soon, at about the same pace: each team gets as many slots,
+// and is cut at the same tokens. That may leave some slots idle, but takes under half the time that a full plan does.
 #pragma once
 
 #include "prefill/survey.cuh"
@@ -18,7 +18,7 @@ __device__ __forceinline__ Cut cut_evenly(const Params& params, const int* rates
   slowest = __reduce_min_sync(kAllLanes, slowest);
 
   // The first chunks have no warm-up, and so get more.
-  const int chunks = divide_up(params.call.tokens, kChunk), others = params.parts.value() - 1;
+  const int chunks = chunks_of(params.call.tokens), others = params.parts.value() - 1;
   const int lead = kSilentCost * usual / kChunkCost;
   const int segment_chunks = max(chunks - lead + others - 1, 0) / params.parts;
   const int first_chunks = max(segment_chunks + lead, chunks - others * segment_chunks);

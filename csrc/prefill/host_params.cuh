@@ -36,7 +36,7 @@ inline Params params_for(const PrefillArguments& call) {
                    .overwrites_initial = may_overlap(call.initial, call.final, call.value_heads) ||
                                          may_overlap(call.initial, call.checkpoint, call.value_heads)};
   if (!call.workspace) return params;
-  const int chunks = divide_up(call.tokens, kChunk);
+  const int chunks = chunks_of(call.tokens);
   const Outlook lone = outlook_for<PLA_RULE>(params, job_cost(chunks), chunks);
   if (call.sequences == 1) params.lone = lone;
   // If half heads are best even with all the tokens in one sequence, no plan is needed.

@@ -46,8 +46,6 @@ __device__ __forceinline__ void sum_earlier(int (&numbers)[kCount], int (&totals
   }
 }
 
-__device__ __forceinline__ int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
-
 // Each step is taken by the whole block.
 class LineUp {
  public:

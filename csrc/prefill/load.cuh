@@ -172,7 +172,7 @@ __device__ __forceinline__ void run_load(const Params& params, Shared<Config>& s
     // No sooner, since the next kernel's launch seems to prefetch its code, ahead of what this one still needs.
     if (Config::kPlanned && chunk.flags & Chunk::kEnd && params.leads_to_join) ptx::release_dependents();
     recent.add(chunk.flags);
-    // A state is prefetched one chunk before the scan loads it. Any earlier, it holds up tiles that are needed sooner.
+    // A state is prefetched one chunk before the scan loads it. Any earlier, it delays tiles that are due sooner.
     if (turn.count >= Config::kStages - 1 && recent.has(Config::kStages - 1, Chunk::kFirst)) [[unlikely]] {
       const Chunk& soon = shared.chunk[(turn.count - (Config::kStages - 2)) % Config::kStages];
       prefetch_state(params.call.initial.pool, soon.initial_row, soon.box.head, soon.box.first_panel,

@@ -62,6 +62,8 @@ __device__ __forceinline__ int decode_offset(int2 words, const PrefillArguments&
 
 __host__ __device__ constexpr int divide_up(uint32_t total, uint32_t part) { return (total + part - 1) / part; }
 
+__host__ __device__ constexpr int chunks_of(int tokens) { return divide_up(tokens, kChunk); }
+
 // Sequence n has the records from `its first token / 64 + n` on, which leaves room for all without a running sum.
 __device__ __forceinline__ int record_index(int sequence, int token) { return token / kChunk + sequence; }
 

@@ -99,7 +99,7 @@ class Schedule {
     const int row = decode_row(initial, call.initial), final_row = decode_row(final, call.final);
     const bool padding = row == kNoRow;
     const int start = decode_offset(first, call), length = max(decode_offset(last, call) - start, 0);
-    job = {.chunks = divide_up(length, kChunk),
+    job = {.chunks = chunks_of(length),
            .checkpoint_chunks = padding ? 0 : length / kChunk,
            .source = {continues && call.initial.pool.data && !padding ? Endpoint::kPool : Endpoint::kNone, row},
            .target = {padding || final_row == kNoRow ? Endpoint::kNone : Endpoint::kPool, final_row},

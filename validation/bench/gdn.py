@@ -13,6 +13,7 @@ from validation.bench.prefill_problem import (
     INVARIANT,
     OURS,
     RAW,
+    RAW_TARGET,
     PrefillInputs,
     accuracy_grid,
     against_the_best_of,
@@ -22,7 +23,6 @@ from validation.bench.prefill_problem import (
     make_judge,
     work,
 )
-from validation.bench.report import Target
 from validation.bench.shapes import Batch, Heads
 
 
@@ -86,7 +86,7 @@ GRID = Grid(
         "flashqla": Contender(_bind_flashqla, peer_module="flash_qla"),
         "flashinfer": Contender(_bind_flashinfer, peer_module="flashinfer"),
     },
-    targets=(against_the_best_of("flashinfer", "flashqla", "fla"), Target("cuda-raw", ["cuda"], 1 / 1.1)),
+    targets=(against_the_best_of("flashinfer", "flashqla", "fla"), RAW_TARGET),
     host_limits_us=dict.fromkeys(("cuda", "cuda-raw"), HOST_LIMIT_US),
 )
 

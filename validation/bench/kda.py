@@ -12,6 +12,8 @@ from validation.bench.prefill_problem import (
     HOST_LIMIT_US,
     INVARIANT,
     OURS,
+    RAW,
+    RAW_TARGET,
     PrefillInputs,
     accuracy_grid,
     against_the_best_of,
@@ -65,7 +67,7 @@ def _grid(name: str, rule: Rule, heads: tuple[int, ...], lower_bound: float | No
     inputs = partial(make_inputs, rule=rule, lower_bound=lower_bound)
     contenders = OURS | {"fla": prefill_fla.contender(_fla_call, inputs)}
     if lower_bound is not None:
-        contenders |= INVARIANT | {"flashkda": Contender(_bind_flashkda, peer_module="vllm")}
+        contenders |= RAW | INVARIANT | {"flashkda": Contender(_bind_flashkda, peer_module="vllm")}
     return Grid(
         name=name,
         heads=tuple(Heads(count, count) for count in heads),
@@ -74,7 +76,7 @@ def _grid(name: str, rule: Rule, heads: tuple[int, ...], lower_bound: float | No
         make_judge=make_judge,
         work=partial(work, rule=rule),
         contenders=contenders,
-        targets=() if lower_bound is None else (against_the_best_of("flashkda", "fla"),),
+        targets=() if lower_bound is None else (against_the_best_of("flashkda", "fla"), RAW_TARGET),
         host_limits_us={"cuda": HOST_LIMIT_US},
     )
 

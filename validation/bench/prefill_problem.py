@@ -83,11 +83,13 @@ def make_inputs(
 
 
 def as_a_model_passes(x: PrefillInputs) -> PrefillInputs:
-    """The same GDN problem as raw bf16 projections: packed QKV to be normalised, and gates from one buffer."""
+    """The same problem as raw bf16 projections: packed QKV to be normalised, and GDN's gates from one buffer."""
     assert x.beta is not None
     # A power of two, so that the directions stay exact.
     packed = torch.cat([8 * x.q, 8 * x.k, x.v], dim=1)
     q, k, v = packed.split([x.heads.qk, x.heads.qk, x.heads.value], dim=1)
+    if x.gate:  # KDA's are raw already
+        return replace(x, q=q, k=k, v=v)
     rate = _gdn_rate(x.batch)
     logits = torch.cat([(x.g.double() / -rate).expm1().log(), x.beta.double().logit()], dim=1)
     g, beta = logits.bfloat16().chunk(2, dim=1)
@@ -128,6 +130,7 @@ def _ours(backend: str, bind: Callable[[PrefillInputs], Call]) -> Contender[Pref
 
 OURS = {name: _ours(name, partial(_bind, pla.kernels)) for name in ("cuda", "triton")}
 RAW = {"cuda-raw": _ours("cuda", lambda x: _bind(pla.kernels, as_a_model_passes(x)))}
+RAW_TARGET = Target("cuda-raw", ["cuda"], 1 / 1.1)
 INVARIANT = {"cuda-invariant": _ours("cuda", partial(_bind, pla.kernels, batch_invariant=True))}
 
 

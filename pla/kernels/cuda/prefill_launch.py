@@ -164,6 +164,6 @@ def _team(heads: int, value_heads: int, multiprocessors: int) -> int:
     Those of one key head share q and k in L2, and any two share an instruction cache.
     """
     group = value_heads // heads
-    if group % 2 and group % 3 == multiprocessors % 3 == 0:
+    if group % 6 == 3 and multiprocessors % 3 == 0:
         return 3
     return 1 if value_heads % 2 else 2
