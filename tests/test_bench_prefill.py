@@ -15,11 +15,17 @@ from validation.bench.verdicts import verdicts
 GDN = cli.GRIDS["gdn_prefill"]
 
 
-@pytest.mark.parametrize("batch", ["1x70+1x9", "1x70-slow", "1x70-slow-collinear"])
-def test_the_variants_solve_the_rows_problem_in_their_own_way(monkeypatch, batch):
+@pytest.fixture
+def calls(monkeypatch):
+    """The checked calls, which the reference then runs."""
     calls, run_call = [], operators.run_call
     monkeypatch.setattr(operators, "run_call", lambda call, kind: (calls.append(call), run_call(call, kind)))
     monkeypatch.setenv("PLA_BACKEND", "reference")
+    return calls
+
+
+@pytest.mark.parametrize("batch", ["1x70+1x9", "1x70-slow", "1x70-slow-collinear"])
+def test_the_variants_solve_the_rows_problem_in_their_own_way(calls, batch):
     inputs = GDN.make_inputs(Heads(1, 2), Batch.parse(batch), CPU)
     judge = GDN.make_judge(inputs)
     for name in ("cuda", "cuda-raw", "cuda-invariant"):
@@ -32,10 +38,7 @@ def test_the_variants_solve_the_rows_problem_in_their_own_way(monkeypatch, batch
     assert (raw.q.stride(0), raw.v.stride(0), raw.g.dtype) == (4 * 128, 4 * 128, torch.bfloat16)
 
 
-def test_kda_on_packed_qkv_solves_the_rows_problem(monkeypatch):
-    calls, run_call = [], operators.run_call
-    monkeypatch.setattr(operators, "run_call", lambda call, kind: (calls.append(call), run_call(call, kind)))
-    monkeypatch.setenv("PLA_BACKEND", "reference")
+def test_kda_on_packed_qkv_solves_the_rows_problem(calls):
     grid = cli.GRIDS["kda_prefill"]
     inputs = grid.make_inputs(Heads(2, 2), Batch.parse("1x70+1x9"), CPU)
     out_error, state_error = grid.make_judge(inputs)(grid.contenders["cuda-raw"].bind(inputs)())

@@ -14,7 +14,8 @@ __device__ __forceinline__ float bits_of(float log_decay) { return fminf(-log_de
 __device__ __forceinline__ void prefetch_channel_gates(const PrefillArguments& call, int token, int head) {
   const char* const row = static_cast<char*>(float_address(call.g, offset_of(call.g, token, head, 0)));
 #pragma unroll 1
-  for (int offset = 0; offset < kHeadDim * float_bytes(call.g.dtype); offset += 64) ptx::prefetch_l2(row + offset);
+  for (int offset = 0; offset < kHeadDim * float_bytes(call.g.dtype); offset += ptx::kPrefetchBytes)
+    ptx::prefetch_l2(row + offset);
 }
 
 // For KDA a lane has four channels of a token, and else one token.

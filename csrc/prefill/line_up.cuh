@@ -18,7 +18,7 @@ struct PlanShared {
   Totals before[kMostBlocks];
   int warp_sums[kPlanWarps][3];
 
-  // These start from zero.
+  // These start from zero. The first two are apart, since `sums` may be cleared again while they are added to.
   int cost, most_chunks;
   struct {
     int rates[kMostBlocks];

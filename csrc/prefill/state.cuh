@@ -71,13 +71,12 @@ __device__ __forceinline__ bool has_dense_heads(const View<4>& pool) {
 
 // By a warp, as a bulk prefetch would hold up the tiles. The parts are equal runs of the head's bytes.
 __device__ __forceinline__ void prefetch_state(const View<4>& pool, int row, int head, int part = 0, int parts = 1) {
-  constexpr int kPrefetchBytes = 64;
   if (row == kNoRow || !has_dense_heads(pool)) return;
   const int bytes = kHeadDim * kHeadDim * float_bytes(pool.dtype) / parts;
   const char* const first = static_cast<char*>(head_address(pool, row, head)) + part * bytes;
 #pragma unroll 1
-  for (int offset = 0; offset < bytes; offset += 32 * kPrefetchBytes)
-    ptx::prefetch_l2(first + kPrefetchBytes * lane_index() + offset);
+  for (int offset = 0; offset < bytes; offset += 32 * ptx::kPrefetchBytes)
+    ptx::prefetch_l2(first + ptx::kPrefetchBytes * lane_index() + offset);
 }
 
 // Calls visit(i, address, step) for each pair values[i], values[i + 1], which lie `step` elements apart in the pool.

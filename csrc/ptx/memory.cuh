@@ -103,6 +103,8 @@ __device__ __forceinline__ void load_if(bool condition, float (&x)[4], const voi
       : "memory");
 }
 
+constexpr int kPrefetchBytes = 64;  // between the addresses of a run
+
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

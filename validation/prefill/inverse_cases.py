@@ -40,7 +40,7 @@ def _alternating(base: Recipe) -> Iterator[Case]:
     degenerate = partial(large, limit=DEGENERATE_LIMIT, by_chunk=True)
     yield degenerate("degenerate/some-chunks-whole-heads", few.but(heads=(4, WHOLE_HEADS)))
     if base.rule == "gdn":
-        # The same for the six buffers in which a pair of blocks makes its chunks. The flag rules out a split.
+        # Each of a pair of blocks' six own buffers is ordinary, hard and ordinary in turn. The flag rules out a split.
         six = (repeated_key(chunk * CHUNK, (chunk + 1) * CHUNK, beta=1.99) for chunk in range(6, 12))
         pair = base.but(*six, filled(g=0.0), given(batch_invariant=True), lengths=(18 * CHUNK,))
         yield degenerate("degenerate/six-chunks-in-a-row", pair)

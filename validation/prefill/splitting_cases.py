@@ -55,15 +55,17 @@ def _decay(base: Recipe) -> Iterator[Case]:
     yield large("split/correlated-keys", base.but(correlated_keys(0.03)))
 
 
+def _forgetting_alike(base: Recipe, rate: float, heads: tuple[int, int] = (2, 8)) -> Recipe:
+    return base.but(decay_rates(*[rate] * heads[1]), heads=heads)
+
+
 def _even(base: Recipe) -> Iterator[Case]:
     """One sequence whose heads forget at one pace, for which a kernel may have a quicker plan."""
-    yield case("split/even-short", base.but(decay_rates(0.3, 0.3), lengths=(1573,), heads=(1, 2)), by_chunk=True)
-    base = base.but(heads=(2, 8))
-    even = base.but(decay_rates(*[0.1] * 8))
+    yield case("split/even-short", _forgetting_alike(base, 0.3, (1, 2)).but(lengths=(1573,)), by_chunk=True)
+    even = _forgetting_alike(base, 0.1)
     yield large("split/even", even, by_chunk=True, procedure="races")
     for heads in ((1, 3), (3, 3), (2, 10), (6, 6), (16, 32)):
-        other = base.but(decay_rates(*[0.1] * heads[1]), heads=heads)
-        yield large("split/even-{}-{}-heads".format(*heads), other, by_chunk=True)
+        yield large("split/even-{}-{}-heads".format(*heads), _forgetting_alike(base, 0.1, heads), by_chunk=True)
     yield large("split/even-before-nan", even.but(nan_tokens(LENGTH), spare_tokens=2000), by_chunk=True)
     yield large("split/even-after-nan", even.but(offsets(333, LENGTH), nan_tokens(0, 333)))
     yield large("split/even-padding", even.but(nan_tokens(0), slots=(-1,)))
@@ -139,7 +141,7 @@ def split_graph_cases(rule: Rule) -> Iterator[Case]:
     yield large("split/graph", *steps, base.but(lengths=(4097,)), procedure="graph")
 
     def lone(rate: float, length: int = LENGTH) -> Recipe:
-        return base.but(decay_rates(*[rate] * 8), heads=(2, 8), lengths=(length,), spare_tokens=LENGTH - length)
+        return _forgetting_alike(base, rate).but(lengths=(length,), spare_tokens=LENGTH - length)
 
     steps_alone = (lone(0.1), lone(0.1, 2000), lone(0.1).but(slots=(-1,)), lone(1e-4), lone(0.2))
     yield large("split/graph-of-one-sequence", *steps_alone, lone(0.1).but(lengths=(4097,)), procedure="graph")

@@ -161,7 +161,7 @@ def _plan(
 def _team(heads: int, value_heads: int, multiprocessors: int) -> int:
     """How many value heads a plan keeps in step. A larger team saves no more, and is likelier to have a slow head.
 
-    Those of one key head share q and k in L2, and any two share an instruction cache.
+    Those of one key head share q and k in L2, and any two seem to share an instruction cache.
     """
     group = value_heads // heads
     if group % 6 == 3 and multiprocessors % 3 == 0:
