@@ -9,7 +9,7 @@ from serving_calls import invoke, parameters, serving_call, without
 from pla import _signatures
 from pla._contract import memo
 from pla.kernels import Conv, cuda, use_backend
-from pla.kernels.cuda import abi, decode_launch, prefill_launch, tuning
+from pla.kernels.cuda import abi, decode_launch, prefill_launch, scratch, tuning
 from pla.kernels.cuda.decode_configs import DecodeConfig
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.devices import Chip
@@ -17,12 +17,13 @@ from pla.kernels.errors import UnsupportedCallError
 
 STEPS = ["gdn_decode", "kda_decode", "lightning_decode", "gdn_layer_step", "kda_layer_step"]
 CHIP = Chip("Example", is_ppu=False, is_hopper=True, multiprocessors=132)
+SCRATCH = 1 << 40
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """Lets the cuda back end take CPU tensors as far as its launcher."""
-    seen = SimpleNamespace(arguments=[], full_runs=0)
+    seen = SimpleNamespace(arguments=[], full_runs=0, held=[])
     run = cuda.run
 
     def counted_run(call):
@@ -34,12 +35,14 @@ def launches(monkeypatch):
     for family in (decode_launch, prefill_launch):
         monkeypatch.setattr(family, "describe", lambda device: CHIP)
     monkeypatch.setattr(tuning, "_look_up", lambda device, shape: DecodeConfig(1, 4))
+    monkeypatch.setattr(scratch, "allocate", lambda size, device: seen.held.append(SCRATCH) or SCRATCH)
+    monkeypatch.setattr(scratch, "release", seen.held.remove)
     monkeypatch.setattr(Launcher, "load", lambda self: None)
     monkeypatch.setattr(Launcher, "__call__", lambda self, packed, _: seen.arguments.append((self.library, packed)))
     memo._variants.cache_clear()
     yield seen
     memo._variants.cache_clear()
-    prefill_launch._plan.cache_clear()
+    assert not seen.held
 
 
 def new_call(operator="gdn_decode"):
@@ -132,16 +135,6 @@ def test_calls_that_need_more_than_new_addresses_take_the_long_way(launches, cha
     assert launches.full_runs == 4
 
 
-@pytest.fixture
-def _no_scratch(monkeypatch):
-    """Scratch memory would have another address in each launch."""
-    empty, kept = torch.Tensor.new_empty, torch.empty(0)
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty", lambda x, *shape, **options: kept if options else empty(x, *shape), raising=False
-    )
-
-
-@pytest.mark.usefixtures("_no_scratch")
 @pytest.mark.parametrize("absent", [(), ("checkpoints", "gate", "has_initial_state")])
 @pytest.mark.parametrize("operator", ["gdn_prefill", "kda_prefill", "lightning_prefill"])
 def test_prefill_with_other_counts_takes_the_short_way(launches, operator, absent):
@@ -151,7 +144,16 @@ def test_prefill_with_other_counts_takes_the_short_way(launches, operator, absen
         assert takes_the_short_way(launches, operator, without(flat, *absent))
 
 
-@pytest.mark.usefixtures("_no_scratch")
+def test_scratch_is_held_during_the_launch_and_released_if_it_fails(launches, monkeypatch):
+    def fail(launcher, packed, device):
+        raise RuntimeError(f"holding {launches.held}")
+
+    monkeypatch.setattr(Launcher, "__call__", fail)
+    with pytest.raises(RuntimeError, match=str(SCRATCH)):
+        invoke("kda_prefill", new_call("kda_prefill"))
+    assert not launches.held
+
+
 def test_the_reserved_row_of_a_prefill_follows_its_pools(launches):
     def flat(shares_the_pool):
         arguments = new_call("gdn_prefill") | {"slot_zero_is_padding": True, "final_slots": torch.tensor([0, 1, 3])}

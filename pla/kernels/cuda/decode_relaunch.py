@@ -5,9 +5,11 @@ from pla._contract.decode import Layer
 from pla._environment import pdl_by_default
 from pla.kernels.cuda import decode_launch
 from pla.kernels.cuda.decode_configs import DecodeConfig
-from pla.kernels.cuda.template import Template
+from pla.kernels.cuda.template import Template, address_fields
 from pla.kernels.cuda.tuning import choose_config
 from pla.kernels.dtypes import without_float64_gates
+
+_ADDRESSES = address_fields(decode_launch.ARGUMENTS)
 
 
 def can_relaunch(call: DecodeCall) -> bool:
@@ -32,7 +34,7 @@ class Relaunch:
             return False
         choices = (choose_config(self._device, self._shape), pdl_by_default() if call.pdl is None else call.pdl)
         if (template := self._templates.get(choices)) is None:
-            template = Template(decode_launch.ARGUMENTS, decode_launch.step_arguments(call, *choices))
+            template = Template(decode_launch.ARGUMENTS, decode_launch.step_arguments(call, *choices), _ADDRESSES)
             self._templates[choices] = template
         self._launcher(template.fill(addresses), self._device.index)
         return True

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from functools import lru_cache
-
-import torch
+from typing import NamedTuple
 
 from pla._contract import PrefillCall
-from pla.kernels.cuda import abi
+from pla.kernels.cuda import abi, scratch
 from pla.kernels.cuda.alignment import has_aligned_rows, is_aligned_pool, misaligned
 from pla.kernels.cuda.build import Library
 from pla.kernels.cuda.launcher import Launcher
@@ -65,6 +64,21 @@ ARGUMENTS = OPERANDS | _SCRATCH | _PLAN
 _pack_operands, _pack_scratch, _pack_plan = (abi.packer(part).pack for part in (OPERANDS, _SCRATCH, _PLAN))
 
 
+class Setup(NamedTuple):
+    """All that a launch depends on, besides its operands and its counts of tokens and sequences."""
+
+    launcher: Launcher
+    device_index: int
+    multiprocessors: int
+    rule: str
+    heads: int
+    value_heads: int
+    checkpoint_entries: int
+    normalize_qk: bool
+    batch_invariant: bool
+    scale: float
+
+
 def declines(call: PrefillCall) -> str | None:
     if call.q.dtype not in ACTIVATION_TYPES:
         return f"it takes bf16 or fp16 activations, got {call.q.dtype}"
@@ -94,7 +108,16 @@ def run(call: PrefillCall) -> None:
         return
 
     call = without_float64_gates(call)
-    launch(call, pack_operands(call))
+    launch(setup_of(call), pack_operands(call), call.q.shape[0], call.sequences)
+
+
+def setup_of(call: PrefillCall) -> Setup:
+    q, positions = call.q, call.checkpoint_positions
+    return Setup(
+        LAUNCHERS[call.rule, q.dtype], q.device.index, describe(q.device).multiprocessors,
+        call.rule, q.shape[1], call.v.shape[1], 0 if positions is None else positions.shape[1],
+        call.normalize_qk, call.batch_invariant, call.scale,
+    )  # fmt: skip
 
 
 def pack_operands(call: PrefillCall) -> bytes:
@@ -117,44 +140,34 @@ def pack_operands(call: PrefillCall) -> bytes:
     )
 
 
-def launch(call: PrefillCall, operands: bytes) -> None:
-    """Every call comes through here, so it reads few tensors and allocates once."""
-    q, positions = call.q, call.checkpoint_positions
-    device, entries = q.device, 0 if positions is None else positions.shape[1]
-    workspace_bytes, record_bytes, plan = _plan(
-        call.rule, device, q.shape, call.v.shape[1], call.sequences, entries,
-        call.normalize_qk, call.batch_invariant, call.scale,
-    )  # fmt: skip
-    scratch = q.new_empty(size, dtype=torch.uint8) if (size := workspace_bytes + record_bytes) else None
-    address = 0 if scratch is None else scratch.data_ptr()
-    places = _pack_scratch(address + workspace_bytes if record_bytes else 0, address if workspace_bytes else 0)
-    LAUNCHERS[call.rule, q.dtype](operands + places + plan, device.index)
+def launch(setup: Setup, operands: bytes, tokens: int, sequences: int) -> None:
+    """Every call comes through here, so it reads no tensor and makes none."""
+    workspace_bytes, record_bytes, plan = _plan(setup, tokens, sequences)
+    device, size = setup.device_index, workspace_bytes + record_bytes
+    address = scratch.allocate(size, device) if size else 0
+    try:
+        places = _pack_scratch(address + workspace_bytes if record_bytes else 0, address if workspace_bytes else 0)
+        setup.launcher(operands + places + plan, device)
+    finally:
+        if size:
+            scratch.release(address)
 
 
 @lru_cache(maxsize=64)  # a model's layers ask for the same
-def _plan(
-    rule: str,
-    device: torch.device,
-    q_shape: torch.Size,
-    value_heads: int,
-    sequences: int,
-    checkpoint_entries: int,
-    normalize_qk: bool,
-    batch_invariant: bool,
-    scale: float,
-) -> tuple[int, int, bytes]:
+def _plan(setup: Setup, tokens: int, sequences: int) -> tuple[int, int, bytes]:
     """The bytes of the workspace and of the records, and the packed plan."""
-    tokens, heads, _ = q_shape
-    multiprocessors = describe(device).multiprocessors & ~1  # blocks may come in pairs
+    rule, value_heads = setup.rule, setup.value_heads
+    multiprocessors = setup.multiprocessors & ~1  # blocks may come in pairs
     half_heads = sequences * value_heads <= _HALF_HEADS_UP_TO[rule] * multiprocessors
     planned = tokens >= _PLANNED_FROM and 0 < sequences <= MOST_PLANNED_SEQUENCES
-    planned = planned and not (batch_invariant and half_heads)
+    planned = planned and not (setup.batch_invariant and half_heads)
     if planned and rule == "kda" and tokens >= _SPLITS_WIN_FROM and 8 * value_heads <= multiprocessors:
         half_heads = False  # which spares the records
     records = (tokens // CHUNK + sequences) * value_heads if half_heads and rule == "kda" else 0
-    team = _team(heads, value_heads, multiprocessors) if planned else 1
-    counts = (tokens, sequences, heads, value_heads, checkpoint_entries)
-    plan = _pack_plan(*counts, normalize_qk, batch_invariant, scale, multiprocessors, half_heads, team)
+    team = _team(setup.heads, value_heads, multiprocessors) if planned else 1
+    counts = (tokens, sequences, setup.heads, value_heads, setup.checkpoint_entries)
+    options = (setup.normalize_qk, setup.batch_invariant, setup.scale)
+    plan = _pack_plan(*counts, *options, multiprocessors, half_heads, team)
     return WORKSPACE_BYTES if planned else 0, records * RECORD_BYTES, plan
 
 

@@ -1,10 +1,21 @@
 """Launches a prefill call that is like an earlier one: only its addresses and its counts may differ."""
 
+from math import gcd
+from operator import attrgetter, itemgetter
+
+from torch import Tensor
+
 from pla._contract import PrefillCall
 from pla.kernels.cuda import prefill_launch
 from pla.kernels.cuda.alignment import has_aligned_rows
-from pla.kernels.cuda.template import Template
+from pla.kernels.cuda.template import Template, address_fields
 from pla.kernels.dtypes import without_float64_gates
+
+# Where a call has the tensor of each address field.
+_PATHS = {
+    field: field.removesuffix(".data").replace("a_log", "A_log") for field in address_fields(prefill_launch.OPERANDS)
+}
+_ALIGNED = {"q", "k", "v", "out", "initial.pool", "final.pool", "checkpoint.pool"}
 
 
 def can_relaunch(call: PrefillCall) -> bool:
@@ -16,22 +27,26 @@ class Relaunch:
     """Serves calls with the settings, strides and dtypes of one that the back end has run. Keeps no tensor."""
 
     def __init__(self, call: PrefillCall) -> None:
-        # Whether a pool's row 0 is reserved depends on its address.
-        reserved = ("final.first", "checkpoint.first")
-        self._operands = Template(prefill_launch.OPERANDS, prefill_launch.pack_operands(call), reserved)
+        present = {field: path for field, path in _PATHS.items() if _has(call, path)}
+        aligned = _ALIGNED | {"g"} if call.rule == "kda" else _ALIGNED
+        self._fields = tuple(present)
+        self._tensors = attrgetter(*present.values())
+        self._aligned = itemgetter(*(index for index, path in enumerate(present.values()) if path in aligned))
+        self._setup = prefill_launch.setup_of(call)
+        self._templates: dict[tuple[int, int], Template] = {}
 
     def __call__(self, call: PrefillCall) -> bool:
         """Returns False, having done nothing, if an address is not aligned this time."""
-        initial, final, checkpoint, gate = call.initial, call.final, call.checkpoint, call.gate
-        tensors = (
-            call.q, call.k, call.v, call.out, call.g, call.beta, call.cu_seqlens, call.has_initial_state,
-            initial.pool, initial.slots, final.pool, final.slots, checkpoint.pool, checkpoint.slots,
-            call.checkpoint_positions, *((None, None) if gate is None else (gate.A_log, gate.dt_bias)),
-        )  # fmt: skip
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        q, k, v, out, g, _, _, _, initial_pool, _, final_pool, _, checkpoint_pool, _, _, _, _ = addresses
-        if (q | k | v | out | initial_pool | final_pool | checkpoint_pool | (g if call.rule == "kda" else 0)) % 16:
+        addresses = list(map(Tensor.data_ptr, self._tensors(call)))
+        if gcd(*self._aligned(addresses)) % 16:
             return False
-        values = (*addresses[:12], final.first, *addresses[12:14], checkpoint.first, *addresses[14:])
-        prefill_launch.launch(call, self._operands.fill(values))
+        first_rows = (call.final.first, call.checkpoint.first)  # whether a pool's row 0 is reserved follows its address
+        if (template := self._templates.get(first_rows)) is None:
+            template = Template(prefill_launch.OPERANDS, prefill_launch.pack_operands(call), self._fields)
+            self._templates[first_rows] = template
+        prefill_launch.launch(self._setup, template.fill(addresses), call.q.shape[0], call.sequences)
         return True
+
+
+def _has(call: PrefillCall, path: str) -> bool:
+    return getattr(call, path.partition(".")[0]) is not None and attrgetter(path)(call) is not None
