@@ -61,6 +61,15 @@ def fake_nvcc(tmp_path, monkeypatch):
     return tmp_path
 
 
+def check_claims(nvcc, source, header, claims):
+    includes = f'#include <cstddef>\n#include <type_traits>\n#include "{header}"\n'
+    source.write_text(includes + "".join(f"static_assert({claim});\n" for claim in claims))
+    options = ["-std=c++20", "-arch=sm_90a", f"-I{build.source_dir()}"]
+    command = [nvcc, *options, "-c", source, "-o", source.with_suffix(".o")]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
 def test_every_variant_builds_and_loads_with_no_spill_or_stall(nvcc, library):
     report = build.build(library).with_suffix(".log").read_text()
@@ -83,13 +92,24 @@ def test_python_and_c_agree_on_the_arguments(nvcc, tmp_path, header, struct, lay
     names = ["kBFloat16", "kFloat16", "kFloat32", "kInt32", "kInt64", "kBool", "kActivated", "kSoftplus", "kBounded"]
     codes = [*abi.DTYPE_CODES.values(), abi.ACTIVATED, abi.SOFTPLUS, abi.BOUNDED]
     claims += [f"pla::{name} == {code}" for name, code in zip(names, codes, strict=True)]
+    check_claims(nvcc, tmp_path / "layout.cpp", header, claims)
 
-    source = tmp_path / "layout.cpp"
-    includes = f'#include <cstddef>\n#include <type_traits>\n#include "{header}"\n'
-    source.write_text(includes + "".join(f"static_assert({claim});\n" for claim in claims))
-    command = [nvcc, "-std=c++20", f"-I{build.source_dir()}", "-c", source, "-o", tmp_path / "layout.o"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+
+def test_an_early_decode_launch_is_spread_evenly_and_prefetches_within_bounds(nvcc, tmp_path):
+    def start(blocks, resident, cluster_size=1, depth=4):
+        config = f"pla::decode::Config<float, true, false, true, 1, {depth}, false>"
+        return f"pla::decode::early_start<{config}>({blocks}, {resident}, {cluster_size}, 132)"
+
+    def places(*launch):
+        return f"228 * 1024 / ({start(*launch)}->least_shared_bytes + 1024)"  # the driver adds a KiB to each block
+
+    claims = [
+        f"{places(132 * share - 131, 8)} == {share} && {places(132 * share, 8)} == {share}" for share in range(1, 8)
+    ]
+    claims += [f"{places(256, 4, 2)} == 2", f"{places(256, 4, 4)} == 3", f"!{start(384, 4, 4)}", start(8, 2, 4)]
+    claims += [f"{start(1 << 40, 4)}->least_shared_bytes == 0", f"{start(1 << 40, 4)}->prefetched_bytes == 8192"]
+    claims += [f"{start(256, 4)}->prefetched_bytes == 16384", f"{start(4, 8, depth=1)}->prefetched_bytes == 16384"]
+    check_claims(nvcc, tmp_path / "early.cu", "decode/early_start.cuh", claims)
 
 
 def test_inline_assembly_lives_only_in_ptx():

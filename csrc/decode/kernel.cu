@@ -12,8 +12,8 @@
 // arithmetic is fp32, and in the same order.
 //
 // Who waits for whom. A warp waits for its own lines of a tile. A block's threads meet when q, k, v and the gates are
-// in shared memory, for each tile of a v-last pool, and twice by lines; a step that defers its write meets only once
-// more, after its last tile. The blocks of a layer step that share a key head are a cluster: they meet once, before the
+// in shared memory, for each tile of a v-last pool, and twice by lines; a step that defers its write meets only
+// around its last two tiles. The blocks of a layer step that share a key head are a cluster: they meet once, before the
 // first of them overwrites the convolution's history and before any sends its outputs to the first block of its head,
 // which waits for them and applies the norm. Blocks that split a head's lines are in a cluster too, and send each other
 // their shares of S k and S q instead.
@@ -24,6 +24,7 @@
 
 #include "common/shared_limit.cuh"
 #include "decode/band.cuh"
+#include "decode/early_start.cuh"
 #include "decode/prefetch.cuh"
 #include "decode/step.cuh"
 
@@ -113,27 +114,34 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   params.is_cluster = Config::kLayer && blocks_per_key_head > 1;
   if (!Config::kWholeHead && params.heads_per_block > 1) return "this call needs blocks of whole heads";
 
+  const unsigned cluster_size = Config::kLayer ? blocks_per_key_head : Config::kSendsSums ? Config::kBlocksPerHead : 1;
+  int dynamic_bytes = kTileBytes + call.ring.capacity * params.ring.entry_bytes;
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (call.pdl) {
+  const int64_t blocks = int64_t{call.requests} * call.heads * blocks_per_key_head;
+  const auto early =
+      call.pdl ? early_start<Config>(blocks, kResidentBlocks, cluster_size, call.multiprocessors) : std::nullopt;
+  if (early) {
+    dynamic_bytes = std::max(dynamic_bytes, early->least_shared_bytes - int{sizeof(Shared<Config>)});
+    params.prefetched_bytes = early->prefetched_bytes;
     params.prefetching_requests = call.multiprocessors * kResidentBlocks / (blocks_per_key_head * call.heads);
     attributes[count] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (params.is_cluster || Config::kSendsSums) {
+  if (cluster_size > 1) {
     attributes[count] = {.id = cudaLaunchAttributeClusterDimension};
-    attributes[count++].val.clusterDim = {Config::kLayer ? blocks_per_key_head : Config::kBlocksPerHead, 1, 1};
+    attributes[count++].val.clusterDim = {cluster_size, 1, 1};
   }
 
   constexpr int kMaxGridZ = 65535;
-  constexpr int kMostBytes = kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry);
-  constexpr bool kExceedsLimit = kMostBytes + sizeof(Shared<Config>) > 48 * 1024;
-  cudaError_t error = kExceedsLimit ? raise_shared_memory_limit<kMostBytes, kKernel>() : cudaSuccess;
+  constexpr int kMostBytes = kMultiprocessorSharedBytes / 2;
+  static_assert(kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry) <= kMostBytes);
+  cudaError_t error = raise_shared_memory_limit<kMostBytes, kKernel>();
   for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
     const cudaLaunchConfig_t config = {
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),
         .blockDim = dim3(Config::kThreads),
-        .dynamicSmemBytes = static_cast<size_t>(kTileBytes + call.ring.capacity * params.ring.entry_bytes),
+        .dynamicSmemBytes = static_cast<size_t>(dynamic_bytes),
         .stream = stream,
         .attrs = attributes,
         .numAttrs = count};
@@ -151,17 +159,10 @@ using SplitKeys = Config<PLA_STORED, false, PLA_LAYER, kUsual, 1, kDepth, false,
 
 template <typename Config, typename... Others>
 const char* launch_one_of(const DecodeArguments& call, typename Config::Params& params, cudaStream_t stream) {
-  if (call.warpgroups == Config::kGroups && call.depth == Config::kDepth)
+  if (call.warpgroups == Config::kGroups && depth_of(call) == Config::kDepth)
     return launch<Config, step_kernel<Config>>(call, params, stream);
   if constexpr (sizeof...(Others) > 0) return launch_one_of<Others...>(call, params, stream);
   else return "there is no kernel with these warpgroups and this depth";
-}
-
-// A dependent launch gains by starting beside the kernel before it, for which many bands leave no room.
-template <typename Config>
-bool leaves_room(const DecodeArguments& call) {
-  const int64_t blocks = int64_t{call.requests} * call.value_heads * Config::kBlocksPerHead;
-  return !call.pdl || 2 * blocks <= call.multiprocessors * Config::kResidentBlocks;
 }
 
 template <bool kUsual>

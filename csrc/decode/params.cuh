@@ -75,6 +75,8 @@ struct Params {
   // Only the general form reads these.
   PoolRows<kUsual> final;
   int64_t conv_part_gap;
+
+  int prefetched_bytes;  // of the state, by each block of the prefetching requests
 };
 
 // Makes operands of views, and notes whether their strides survived.

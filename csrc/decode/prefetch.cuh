@@ -23,12 +23,12 @@ __device__ __forceinline__ void prefetch(const typename Config::Params& params, 
   }
   if (slot.is_padding(params.initial)) return;
 
-  // The blocks of a head each take an equal run of its bytes, whatever the layout. One with gaps is left alone.
+  // The blocks of a head each start on an equal run of its bytes, whatever the layout. One with gaps is left alone.
   constexpr int kLineBytes = kHeadDim * sizeof(typename Config::Stored);
   constexpr int kBlockBytes = kHeadDim * kLineBytes / Config::kBlocksPerHead;
   const auto& pool = params.initial.pool;
   if (threadIdx.x == 0 && line_pitch<Config>(pool) == kLineBytes) {
-    ptx::prefetch_l2(pool.at(slot.row, place.head) + place.part_of_head * kBlockBytes, kBlockBytes);
+    ptx::prefetch_l2(pool.at(slot.row, place.head) + place.part_of_head * kBlockBytes, params.prefetched_bytes);
   }
   if constexpr (Config::kRing) ptx::prefetch_l2(params.ring.fill.at(slot.row, place.head));
   if (convolves) {

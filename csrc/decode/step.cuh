@@ -99,15 +99,16 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
   pending.store_count(place, pending.count() + 1);
   pending.append_key_and_decay(place, shared);
   pending.publish_overlaps(place, shared);
+  __syncthreads();
+  const uint32_t row = threadIdx.x % kGroupThreads;
+  const float2 correction = pending.correction(row, shared);
   multiply(kEarly);
   multiply(kEarly + 1);
   __syncthreads();
 
   if (meets_cluster) ptx::cluster_wait();
   if (group_of<Config>(place)) return;
-  const uint32_t row = threadIdx.x;
-  const float2 products =
-      pending.correction(row, shared) + tree_sum<4>([&](int quarter) { return sums[quarter][row]; });
+  const float2 products = correction + tree_sum<4>([&](int quarter) { return sums[quarter][row]; });
   const float value = shared.vector[kValue].at[row];
   const float update = params.has_beta ? __fmul_rn(shared.beta, value - products.x) : value;
   const float output = __fmul_rn(params.scale, fmaf(update, key_dot_query, products.y));

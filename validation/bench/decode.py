@@ -97,16 +97,22 @@ def _grid(
     )
 
 
+def _no_loss_by_pdl(name: str) -> Target:
+    return Target(f"{name}-pdl", [name], _NO_LOSS, first_batch=32)
+
+
 def _plain(rule: Rule) -> Grid[DecodeInputs]:
     rivals = _plain_peers(rule)
     targets = [Target(name, list(rivals), 1 / 1.03) for name in ("cuda", "cuda-vlast")]
-    return _grid("decode", Problem(rule), {**_ours("cuda", "cuda-vlast", "triton"), **rivals}, targets)
+    targets.append(_no_loss_by_pdl("cuda"))
+    return _grid("decode", Problem(rule), {**_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"), **rivals}, targets)
 
 
 def _bf16_state(rule: Rule) -> Grid[DecodeInputs]:
     multiply = Contender(peers.bind_multiply, "torch", yardstick=True)
     targets = [Target(name, ["multiply"], 1 / 1.1, first_batch=32) for name in ("cuda", "cuda-vlast")]
-    contenders = {**_ours("cuda", "cuda-vlast", "triton"), "multiply": multiply}
+    targets.append(_no_loss_by_pdl("cuda"))
+    contenders = {**_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"), "multiply": multiply}
     return _grid("bf16", Problem(rule, torch.bfloat16), contenders, targets, first_batch=32)
 
 
@@ -116,6 +122,7 @@ def _layer(rule: Rule) -> Grid[DecodeInputs]:
         Target("cuda", ["unfused"], 1.6, 1, 1),
         Target("cuda", ["unfused"], 1.25, 8, 8),
         Target("cuda", ["unfused"], 1.0),
+        _no_loss_by_pdl("cuda"),
     ]
     contenders = {
         **_ours("cuda", "cuda-vlast", "cuda-pdl", "triton"),
@@ -127,14 +134,14 @@ def _layer(rule: Rule) -> Grid[DecodeInputs]:
 
 def _ring(rule: Rule) -> Grid[DecodeInputs]:
     plain = {**_ours("cuda"), **_plain_peers(rule)}
-    targets = [Target("cuda-ring", list(plain), 1.45, first_batch=32)]
-    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "triton-ring"), **plain}
+    targets = [Target("cuda-ring", list(plain), 1.45, first_batch=32), _no_loss_by_pdl("cuda-ring")]
+    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "cuda-ring-pdl", "triton-ring"), **plain}
     # The last step of a cycle brings the pool up to date.
     return _grid("ring", Problem(rule, checked_steps=_RING_CAPACITY + 1), contenders, targets, first_batch=32)
 
 
 def _pdl() -> Grid[DecodeInputs]:
-    targets = [Target("cuda-pdl", ["vllm"], 1.15, 1, 1), Target("cuda-pdl", ["cuda"], _NO_LOSS, first_batch=32)]
+    targets = [Target("cuda-pdl", ["vllm"], 1.15, 1, 1), _no_loss_by_pdl("cuda")]
     return _grid("pdl", Problem("gdn"), {**_ours("cuda-pdl", "cuda"), **_VLLM_PACKED}, targets)
 
 

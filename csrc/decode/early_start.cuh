@@ -1,0 +1,51 @@
+// How the blocks of a dependent launch share the device with the kernel before them. The host works this out.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "decode/block.cuh"
+
+namespace pla::decode {
+
+constexpr int kMultiprocessorSharedBytes = 228 * 1024;
+
+struct EarlyStart {
+  int prefetched_bytes;    // of the state, by each block
+  int least_shared_bytes;  // of a block, static ones included
+};
+
+// For a launch of which a multiprocessor can hold `resident` blocks. Nothing if it should not start early.
+template <typename Config>
+constexpr std::optional<EarlyStart> early_start(int64_t blocks, int resident, int cluster_size, int multiprocessors) {
+  const int even_share = std::min<int64_t>((blocks + multiprocessors - 1) / multiprocessors, resident);
+
+  // Early blocks fill whichever multiprocessors have room first, and the fullest then sets the time. Unused shared
+  // memory keeps each to its share. Large clusters need a place more, or some would wait for a second round.
+  const int most_blocks = even_share + (cluster_size > 2);
+  const bool would_crowd = even_share > 1 && even_share < resident && most_blocks == resident;
+  if (would_crowd) return std::nullopt;
+
+  // For each multiprocessor: enough to keep the memory busy between two kernels. More would queue in front of the
+  // small loads that a step begins with.
+  constexpr int kPrefetchBudget = 32 * 1024, kLineBytes = kHeadDim * sizeof(typename Config::Stored);
+  const int lines = std::min(kPrefetchBudget / kLineBytes / even_share, kHeadDim / Config::kBlocksPerHead);
+  return EarlyStart{.prefetched_bytes = lines * kLineBytes,
+                    .least_shared_bytes = most_blocks < resident ? kMultiprocessorSharedBytes / (most_blocks + 1) : 0};
+}
+
+// A dependent launch gains by starting beside the kernel before it, for which many bands leave no room.
+template <typename Bands>
+bool leaves_room(const DecodeArguments& call) {
+  const int64_t blocks = int64_t{call.requests} * call.value_heads * Bands::kBlocksPerHead;
+  return !call.pdl || 2 * blocks <= call.multiprocessors * Bands::kResidentBlocks;
+}
+
+// Nor do many blocks of a single tile, so plain decode then takes half as many.
+inline int depth_of(const DecodeArguments& call) {
+  const int64_t tiles = int64_t{call.requests} * call.value_heads * kHeadTiles;
+  const bool is_plain = !call.layer.conv_state.data;
+  return call.pdl && is_plain && tiles > 3 * call.multiprocessors ? std::max(call.depth, 2) : call.depth;
+}
+
+}  // namespace pla::decode
