@@ -1,5 +1,6 @@
 """A call like an earlier one takes a shorter way to the cuda launcher, and hands it the same bytes."""
 
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from pla.kernels.cuda.decode_configs import DecodeConfig
 from pla.kernels.cuda.launcher import Launcher
 from pla.kernels.devices import Chip
 from pla.kernels.errors import UnsupportedCallError
+from validation.harness.watch import poisoned_allocations
 
 STEPS = ["gdn_decode", "kda_decode", "lightning_decode", "gdn_layer_step", "kda_layer_step"]
 CHIP = Chip("Example", is_ppu=False, is_hopper=True, multiprocessors=132)
@@ -152,6 +154,20 @@ def test_scratch_is_held_during_the_launch_and_released_if_it_fails(launches, mo
     with pytest.raises(RuntimeError, match=str(SCRATCH)):
         invoke("kda_prefill", new_call("kda_prefill"))
     assert not launches.held
+
+
+@pytest.mark.usefixtures("launches")
+def test_the_harness_poisons_the_scratch(monkeypatch):
+    def read_records(launcher, packed, device):
+        fields = dict(zip(prefill_launch.ARGUMENTS, abi.packer(prefill_launch.ARGUMENTS).unpack(packed), strict=True))
+        assert fields["records"] != SCRATCH
+        seen.append(ctypes.string_at(fields["records"], prefill_launch.RECORD_BYTES))
+
+    seen = []
+    monkeypatch.setattr(Launcher, "__call__", read_records)
+    with poisoned_allocations():
+        invoke("kda_prefill", new_call("kda_prefill"))
+    assert seen == [b"\xff" * prefill_launch.RECORD_BYTES]
 
 
 def test_the_reserved_row_of_a_prefill_follows_its_pools(launches):

@@ -7,9 +7,11 @@ import torch
 
 import pla.kernels
 from pla.cli import graphs
-from pla.kernels.cuda.prefill_launch import _team
+from pla.kernels.cuda.prefill_launch import WORKSPACE_BYTES, _team
 from validation.bench.prefill_problem import make_inputs
 from validation.bench.shapes import Batch, Heads
+from validation.harness import gpu
+from validation.harness.watch import poisoned_allocations
 
 
 @pytest.mark.parametrize(
@@ -61,3 +63,26 @@ def test_a_final_state_may_be_another_slice_of_the_same_pool():
     second, first = (torch.tensor([row], device="cuda") for row in (1, 0))
     assert torch.equal(prefill(x, pool[:2], slots=second, final_state=pool[1:], final_slots=first), expected)
     assert torch.equal(pool[1:2], apart)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("rule", ["gdn", "kda"])
+def test_bare_scratch_serves_a_side_stream_and_a_graph_and_is_returned(rule):
+    x = inputs(rule, "1x8192")
+
+    def call():
+        return prefill(x, x.state, final_state=torch.empty_like(x.state))
+
+    with poisoned_allocations():  # which is all that the harness sees
+        expected = call()
+    in_use = torch.cuda.memory_allocated()
+    call()
+    assert torch.cuda.memory_allocated() == in_use
+    with gpu.delayed_side_stream():
+        assert all(torch.equal(out, expected) for out in [call() for _ in range(4)])
+
+    replay, replayed = graphs.capture(call, calls=2)
+    bystander = torch.ones(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+    replay()
+    assert torch.equal(replayed, expected)
+    assert bystander.eq(1).all()

@@ -9,6 +9,7 @@
 namespace pla::decode {
 
 constexpr int kMultiprocessorSharedBytes = 228 * 1024;
+constexpr int kMostSharedBytes = kMultiprocessorSharedBytes / 2;  // which keeps a block alone
 
 struct EarlyStart {
   int prefetched_bytes;    // of the state, by each block
@@ -22,16 +23,17 @@ constexpr std::optional<EarlyStart> early_start(int64_t blocks, int resident, in
 
   // Early blocks fill whichever multiprocessors have room first, and the fullest then sets the time. Unused shared
   // memory keeps each to its share. Large clusters need a place more, or some would wait for a second round.
-  const int most_blocks = even_share + (cluster_size > 2);
-  const bool would_crowd = even_share > 1 && even_share < resident && most_blocks == resident;
-  if (would_crowd) return std::nullopt;
+  const bool has_large_clusters = cluster_size > 2;
+  const int most_blocks = even_share + has_large_clusters;
+  if (has_large_clusters && even_share > 1 && most_blocks == resident) return std::nullopt;  // nothing would limit them
+  // The driver adds a KiB to each block, so that one more just does not fit.
+  const int least_shared_bytes = most_blocks < resident ? kMultiprocessorSharedBytes / (most_blocks + 1) : 0;
 
   // For each multiprocessor: enough to keep the memory busy between two kernels. More would queue in front of the
   // small loads that a step begins with.
   constexpr int kPrefetchBudget = 32 * 1024, kLineBytes = kHeadDim * sizeof(typename Config::Stored);
   const int lines = std::min(kPrefetchBudget / kLineBytes / even_share, kHeadDim / Config::kBlocksPerHead);
-  return EarlyStart{.prefetched_bytes = lines * kLineBytes,
-                    .least_shared_bytes = most_blocks < resident ? kMultiprocessorSharedBytes / (most_blocks + 1) : 0};
+  return EarlyStart{.prefetched_bytes = lines * kLineBytes, .least_shared_bytes = least_shared_bytes};
 }
 
 // A dependent launch gains by starting beside the kernel before it, for which many bands leave no room.
@@ -41,11 +43,12 @@ bool leaves_room(const DecodeArguments& call) {
   return !call.pdl || 2 * blocks <= call.multiprocessors * Bands::kResidentBlocks;
 }
 
-// Nor do many blocks of a single tile, so plain decode then takes half as many.
+// Behind a running kernel, plain decode is faster with blocks of two tiles than with more than a few of one.
 inline int depth_of(const DecodeArguments& call) {
+  constexpr int kFew = 3;  // for each multiprocessor
   const int64_t tiles = int64_t{call.requests} * call.value_heads * kHeadTiles;
   const bool is_plain = !call.layer.conv_state.data;
-  return call.pdl && is_plain && tiles > 3 * call.multiprocessors ? std::max(call.depth, 2) : call.depth;
+  return call.pdl && is_plain && tiles > kFew * call.multiprocessors ? std::max(call.depth, 2) : call.depth;
 }
 
 }  // namespace pla::decode

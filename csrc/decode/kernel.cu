@@ -134,9 +134,8 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   }
 
   constexpr int kMaxGridZ = 65535;
-  constexpr int kMostBytes = kMultiprocessorSharedBytes / 2;
-  static_assert(kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry) <= kMostBytes);
-  cudaError_t error = raise_shared_memory_limit<kMostBytes, kKernel>();
+  static_assert(kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry) <= kMostSharedBytes);
+  cudaError_t error = raise_shared_memory_limit<kMostSharedBytes, kKernel>();
   for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
     const cudaLaunchConfig_t config = {
         .gridDim = dim3(blocks_per_key_head, call.heads, std::min(call.requests - params.first_request, kMaxGridZ)),

@@ -76,7 +76,8 @@ struct Params {
   PoolRows<kUsual> final;
   int64_t conv_part_gap;
 
-  int prefetched_bytes;  // of the state, by each block of the prefetching requests
+  // Read only before the wait, when there is time to fetch it.
+  int prefetched_bytes;  // of the state, by each block
 };
 
 // Makes operands of views, and notes whether their strides survived.

@@ -23,7 +23,7 @@ __device__ __forceinline__ void prefetch(const typename Config::Params& params, 
   }
   if (slot.is_padding(params.initial)) return;
 
-  // The blocks of a head each start on an equal run of its bytes, whatever the layout. One with gaps is left alone.
+  // A block takes the start of its equal share of the head's bytes, in either layout. A head with gaps is left alone.
   constexpr int kLineBytes = kHeadDim * sizeof(typename Config::Stored);
   constexpr int kBlockBytes = kHeadDim * kLineBytes / Config::kBlocksPerHead;
   const auto& pool = params.initial.pool;

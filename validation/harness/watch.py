@@ -6,20 +6,31 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
+
+from pla.kernels.cuda import scratch
 
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
     """`torch.empty` and its kin give NaN, so that reading scratch before writing it cannot go unnoticed.
 
-    PyTorch fills new memory in its deterministic mode, whichever allocator block it comes from.
+    PyTorch fills new tensors in its deterministic mode, whichever allocator block they come from. So the cuda back
+    end's bare scratch is made a tensor too.
     """
+    held: dict[int, torch.Tensor] = {}
+
+    def allocate(size: int, device: int) -> int:
+        tensor = torch.empty(size, dtype=torch.uint8, device=device)
+        held[tensor.data_ptr()] = tensor
+        return tensor.data_ptr()
+
     previous = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), patch.multiple(scratch, allocate=allocate, release=held.pop):
             warnings.filterwarnings("ignore", ".*[Dd]eterministic")
             warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")  # on NaN
             yield

@@ -12,9 +12,8 @@ from pla.kernels.cuda.template import Template, address_fields
 from pla.kernels.dtypes import without_float64_gates
 
 # Where a call has the tensor of each address field.
-_PATHS = {
-    field: field.removesuffix(".data").replace("a_log", "A_log") for field in address_fields(prefill_launch.OPERANDS)
-}
+_PATHS = {field: field.removesuffix(".data") for field in address_fields(prefill_launch.OPERANDS)}
+_PATHS["gate.a_log.data"] = "gate.A_log"
 _ALIGNED = {"q", "k", "v", "out", "initial.pool", "final.pool", "checkpoint.pool"}
 
 
@@ -38,7 +37,7 @@ class Relaunch:
     def __call__(self, call: PrefillCall) -> bool:
         """Returns False, having done nothing, if an address is not aligned this time."""
         addresses = list(map(Tensor.data_ptr, self._tensors(call)))
-        if gcd(*self._aligned(addresses)) % 16:
+        if gcd(*self._aligned(addresses)) % 16:  # zero only if each is a multiple of 16
             return False
         first_rows = (call.final.first, call.checkpoint.first)  # whether a pool's row 0 is reserved follows its address
         if (template := self._templates.get(first_rows)) is None:
