@@ -8,6 +8,8 @@ import math
 
 from torch import Tensor
 
+Projections = tuple[Tensor, Tensor, Tensor]  # q, k and v
+
 
 def tensor(name: str, value: object, ndim: int | None = None) -> Tensor:
     if not isinstance(value, Tensor):
@@ -20,14 +22,17 @@ def tensor(name: str, value: object, ndim: int | None = None) -> Tensor:
 def shaped(name: str, value: object, *shape: int) -> Tensor:
     """An input of `shape`, with its axes split or merged in any way. Strides that the original takes give a view."""
     x = tensor(name, value)
-    return x if x.shape == shape else _check_elements(name, x, shape).reshape(shape)
+    given = x.shape
+    if given == shape:
+        return x
+    return x[0] if given == (1, *shape) else _check_elements(name, x, shape).reshape(*shape)
 
 
 def written(name: str, value: object, *shape: int) -> Tensor:
     """As `shaped`, but never a copy, in which the result would be lost."""
     x = _check_elements(name, tensor(name, value), shape)
     try:
-        return x.view(shape)
+        return x.view(*shape)
     except RuntimeError:
         raise ValueError(f"{name}: expected a view of {list(shape)}, got strides {list(x.stride())}") from None
 
@@ -76,16 +81,17 @@ def common_rows(*pools: Tensor) -> tuple[Tensor, ...]:
     return tuple(pool if pool.shape[0] == rows else pool[:rows] for pool in pools)
 
 
-def split_qkv(packed: Tensor, heads: int, key_dim: int, value_heads: int, value_dim: int) -> tuple[Tensor, ...]:
+def split_qkv(packed: Tensor, heads: int, key_dim: int, value_heads: int, value_dim: int) -> Projections:
     """Three views of `[T, 2 * H * K + HV * V]`."""
     tokens = packed.shape[0]
     q, k, v = packed.split_with_sizes((heads * key_dim, heads * key_dim, value_heads * value_dim), 1)
     return q.view(tokens, heads, key_dim), k.view(tokens, heads, key_dim), v.view(tokens, value_heads, value_dim)
 
 
-def unbatched(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...] = ("q", "k", "v")) -> tuple[Tensor, ...]:
+def unbatched(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...] = ("q", "k", "v")) -> Projections:
     """From `[B, T, heads, dim]` to `[B * T, heads, dim]`."""
-    for name, x in zip(names, (q, k, v), strict=True):
-        if tensor(name, x, 4).shape[:2] != q.shape[:2]:
-            raise ValueError(f"{name}: expected the {list(q.shape[:2])} tokens of {names[0]}, got {list(x.shape)}")
+    tokens = tensor(names[0], q, 4).shape[:2]
+    for name, x in ((names[1], k), (names[2], v)):
+        if tensor(name, x, 4).shape[:2] != tokens:
+            raise ValueError(f"{name}: expected the {list(tokens)} tokens of {names[0]}, got {list(x.shape)}")
     return q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)

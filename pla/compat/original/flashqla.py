@@ -17,6 +17,8 @@ from pla.compat.original._views import count_requests, shaped, split_qkv, tensor
 # The original's first two are intermediates of its own algorithm. Then come the output and the final state.
 Result = tuple[None, None, Tensor, None, Tensor | None]
 
+_RAW_GATES = ("raw_gate_a", "raw_beta_b", "A_log", "dt_bias")
+
 
 def chunk_gated_delta_rule_fwd(
     q: Tensor,
@@ -49,42 +51,10 @@ def chunk_gated_delta_rule_fwd(
             which is updated in place.
         final_state_dtype: defaults to that of `initial_state`, or to fp32.
     """
-    q, k, v = unbatched(_one_batch(q), k, v)
-    tokens, value_heads, value_dim = v.shape
-    gate, raw = None, {"raw_gate_a": raw_gate_a, "raw_beta_b": raw_beta_b, "A_log": A_log, "dt_bias": dt_bias}
-    missing = [name for name, value in raw.items() if value is None]
-    if len(missing) == len(raw):
-        g, beta = shaped("g", g, tokens, value_heads), shaped("beta", beta, tokens, value_heads)
-    elif missing:
-        raise ValueError(f"{missing[0]}: expected all of {', '.join(raw)} or none of them, got None")
-    else:
-        g, beta = (shaped(name, raw[name], tokens, value_heads) for name in ("raw_gate_a", "raw_beta_b"))
-        gate = raw_gate(A_log, dt_bias, (value_heads,), None)
-    sequences = 1
-    if cu_seqlens is not None:
-        sequences, cu_seqlens = count_requests(cu_seqlens), cu_seqlens.to(q.device)  # the original takes host offsets
-
-    state = None if initial_state is None else tensor("initial_state", initial_state, 4)
-    dtype = final_state_dtype or (torch.float32 if state is None else state.dtype)
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"final_state_dtype: expected a float type, got {dtype}")
-    final = None
-    if initial_state_indices is None:
-        # Without a pool for the result, the operator would overwrite the initial state.
-        if output_final_state or state is not None:
-            final = q.new_empty((sequences, value_heads, q.shape[2], value_dim), dtype=dtype)
-        state = None if state is None else state.mT
-    elif state is None:
-        raise ValueError("initial_state: expected a pool for initial_state_indices to index, got None")
-
-    out = kernels.gdn_prefill(
-        q, k, v, g, beta, state, cu_seqlens=cu_seqlens, slots=initial_state_indices,
-        final_state=None if final is None else final.mT, gate=gate, normalize_qk=bool(normalize_qk), scale=scale,
-        batch_invariant=not auto_cp,
+    return _prefill(
+        *unbatched(_one_batch(q), k, v), g, beta, (raw_gate_a, raw_beta_b, A_log, dt_bias), scale, initial_state,
+        initial_state_indices, cu_seqlens, output_final_state, auto_cp, normalize_qk, final_state_dtype,
     )  # fmt: skip
-    if output_final_state and state is not None and initial_state_indices is not None:
-        final = state[initial_state_indices % len(state)].to(dtype)  # padding must not index outside the pool
-    return None, None, out[None], None, final if output_final_state else None
 
 
 def gdn_prefill_packed_qkv_fwd(
@@ -114,12 +84,66 @@ def gdn_prefill_packed_qkv_fwd(
             f"packed_qkv: expected 2 * {num_qk_heads} + {num_v_heads} heads of one size, got {channels} channels"
         )
     dim = channels // (2 * num_qk_heads + num_v_heads)
-    q, k, v = (x[None] for x in split_qkv(packed_qkv, num_qk_heads, dim, num_v_heads, dim))
-    return chunk_gated_delta_rule_fwd(
-        q, k, v, None, None, scale, initial_state, initial_state_indices, cu_seqlens, output_final_state, auto_cp,
-        normalize_qk=True, raw_gate_a=raw_gate_a, raw_beta_b=raw_beta_b, A_log=A_log, dt_bias=dt_bias,
-        final_state_dtype=final_state_dtype,
+    return _prefill(
+        *split_qkv(packed_qkv, num_qk_heads, dim, num_v_heads, dim), None, None,
+        (raw_gate_a, raw_beta_b, A_log, dt_bias), scale, initial_state, initial_state_indices, cu_seqlens,
+        output_final_state, auto_cp, normalize_qk=True, final_state_dtype=final_state_dtype,
     )  # fmt: skip
+
+
+def _prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    raw_gates: tuple[Tensor | None, ...],
+    scale: float | None,
+    initial_state: Tensor | None,
+    initial_state_indices: Tensor | None,
+    cu_seqlens: Tensor | None,
+    output_final_state: bool,
+    auto_cp: bool,
+    normalize_qk: bool,
+    final_state_dtype: torch.dtype | None,
+) -> Result:
+    """Takes q, k and v without their batch axis, since each view costs the host a microsecond or two."""
+    tokens, value_heads, value_dim = v.shape
+    gate = None
+    missing = [name for name, value in zip(_RAW_GATES, raw_gates, strict=True) if value is None]
+    if len(missing) == len(_RAW_GATES):
+        g, beta = shaped("g", g, tokens, value_heads), shaped("beta", beta, tokens, value_heads)
+    elif missing:
+        raise ValueError(f"{missing[0]}: expected all of {', '.join(_RAW_GATES)} or none of them, got None")
+    else:
+        a, b, A_log, dt_bias = raw_gates
+        g, beta = shaped("raw_gate_a", a, tokens, value_heads), shaped("raw_beta_b", b, tokens, value_heads)
+        gate = raw_gate(A_log, dt_bias, (value_heads,), None)
+    sequences = 1
+    if cu_seqlens is not None:
+        sequences, cu_seqlens = count_requests(cu_seqlens), cu_seqlens.to(q.device)  # the original takes host offsets
+
+    state = None if initial_state is None else tensor("initial_state", initial_state, 4)
+    dtype = final_state_dtype or (torch.float32 if state is None else state.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"final_state_dtype: expected a float type, got {dtype}")
+    final = None
+    if initial_state_indices is None:
+        # Without a pool for the result, the operator would overwrite the initial state.
+        if output_final_state or state is not None:
+            final = q.new_empty(sequences, value_heads, q.shape[2], value_dim, dtype=dtype)
+        state = None if state is None else state.mT
+    elif state is None:
+        raise ValueError("initial_state: expected a pool for initial_state_indices to index, got None")
+
+    out = kernels.gdn_prefill(
+        q, k, v, g, beta, state, cu_seqlens=cu_seqlens, slots=initial_state_indices,
+        final_state=None if final is None else final.mT, gate=gate, normalize_qk=bool(normalize_qk), scale=scale,
+        batch_invariant=not auto_cp,
+    )  # fmt: skip
+    if output_final_state and state is not None and initial_state_indices is not None:
+        final = state[initial_state_indices % len(state)].to(dtype)  # padding must not index outside the pool
+    return None, None, out[None], None, final if output_final_state else None
 
 
 def _one_batch(q: Tensor) -> Tensor:
