@@ -8,8 +8,6 @@ import math
 
 from torch import Tensor
 
-Projections = tuple[Tensor, Tensor, Tensor]  # q, k and v
-
 
 def tensor(name: str, value: object, ndim: int | None = None) -> Tensor:
     if not isinstance(value, Tensor):
@@ -81,14 +79,18 @@ def common_rows(*pools: Tensor) -> tuple[Tensor, ...]:
     return tuple(pool if pool.shape[0] == rows else pool[:rows] for pool in pools)
 
 
-def split_qkv(packed: Tensor, heads: int, key_dim: int, value_heads: int, value_dim: int) -> Projections:
+def split_qkv(
+    packed: Tensor, heads: int, key_dim: int, value_heads: int, value_dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Three views of `[T, 2 * H * K + HV * V]`."""
     tokens = packed.shape[0]
     q, k, v = packed.split_with_sizes((heads * key_dim, heads * key_dim, value_heads * value_dim), 1)
     return q.view(tokens, heads, key_dim), k.view(tokens, heads, key_dim), v.view(tokens, value_heads, value_dim)
 
 
-def unbatched(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...] = ("q", "k", "v")) -> Projections:
+def unbatched(
+    q: Tensor, k: Tensor, v: Tensor, names: tuple[str, ...] = ("q", "k", "v")
+) -> tuple[Tensor, Tensor, Tensor]:
     """From `[B, T, heads, dim]` to `[B * T, heads, dim]`."""
     tokens = tensor(names[0], q, 4).shape[:2]
     for name, x in ((names[1], k), (names[2], v)):
