@@ -74,6 +74,12 @@ struct alignas(16) HeadVector {
   }
 };
 
+// The product of a ring's decays, and what its rounding lost. Under a constant decay that is the same in every cycle,
+// and would add up in the pool.
+struct PendingDecay {
+  HeadVector product, error;
+};
+
 template <typename Config>
 struct Shared {
   HeadVector vector[kGates], decay;  // q and k are normalised
@@ -89,6 +95,7 @@ struct Shared {
     ptx::Barrier output_arrived;
   };
   struct ForRing {
+    PendingDecay decay;
     // Each row's S k and S q over a quarter of the keys. The padding puts the quarters in different banks.
     float2 quarter_sums[4][kHeadDim + 4];
     float2 overlaps[kMaxRingCapacity];  // of each pending entry's decayed key with k and with q

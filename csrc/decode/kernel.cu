@@ -68,6 +68,7 @@ __global__ __launch_bounds__(Config::kThreads, resident_blocks<Config>()) void s
 template <typename Config>
 __global__ __launch_bounds__(Config::kThreads) void flush_kernel(
     const __grid_constant__ Params<Config::kUsual> params) {
+  __shared__ PendingDecay decay;
   Place place = first_place<Config>(params);
   const Slot slot(params.initial, place.request);
   if (slot.is_padding(params.initial)) return;
@@ -79,7 +80,7 @@ __global__ __launch_bounds__(Config::kThreads) void flush_kernel(
   pending.fetch_count(place);
   if (pending.count()) {
     tiles.start(params, place);
-    pending.load_entries(place, tiles);
+    pending.load_entries(place, tiles, decay);
   }
   __syncthreads();
   pending.store_count(place, 0);
@@ -90,7 +91,7 @@ __global__ __launch_bounds__(Config::kThreads) void flush_kernel(
   for (int level = 0; level < Config::kDepth; ++level) {
     const uint32_t first_row = (first_tile<Config>(place) + level) * kTileRows + share.row;
     Tile tile = tiles.take(level, share);
-    pending.replay(tile, first_row, share);
+    pending.apply(tile, first_row, share, decay);
     tiles.release(level);
     store_tile<Config>(params, tile, place.row, place.head, first_row, share.key);
   }

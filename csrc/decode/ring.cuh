@@ -1,17 +1,16 @@
-// A head's pending updates (u_i, k_i, d_i). With D_i the product of the decays after entry i, this step's included, and
-// D that of them all, a step that defers its write leaves the tile alone and corrects its two products:
+// A head's pending updates (u_i, k_i, d_i). With D_i the product of the decays after entry i, and D that of them all,
 //
-//   S_true x = S (D x) + sum_i u_i ((D_i k_i) . x)          for x = k and x = q
+//   S_true = S D + sum_i outer(u_i, D_i k_i)
 //
-// A step that writes, and a flush, replay the entries on the tile one at a time. There a product of decays would not
-// do: under a constant decay its rounding error is the same in every cycle, and would add up in the pool.
+// A step that writes, and a flush, apply that to the tile. A step that defers its write leaves the tile alone, and
+// applies it to S k and S q.
 #pragma once
 
 #include "decode/traffic.cuh"
 
 namespace pla::decode {
 
-// In shared memory, an entry with one decay for all channels ends after the first quad of them.
+// In shared memory, an entry with one decay for all channels ends after a quad: a copy of it for each warp.
 struct Entry {
   HeadVector key, update, decay;
 };
@@ -34,40 +33,34 @@ class PendingUpdates {
     if (threadIdx.x == 0) *stored_count(place) = count;
   }
 
-  // Called by the whole block, once it has started on the tiles. The entries are there after its next barrier.
-  __device__ __forceinline__ void load_entries(const Place& place, const TileQueue<Config>& tiles) const {
-    const uint32_t channel = threadIdx.x % kGroupThreads;
+  // Called by the whole block, once it has started on the tiles. After its next barrier D is there, and so are the
+  // entries, with D_i k_i for their keys.
+  __device__ __forceinline__ void load_entries(const Place& place, const TileQueue<Config>& tiles,
+                                               PendingDecay& total) const {
+    const uint32_t channel = threadIdx.x % kGroupThreads, decay_index = decay_per_channel() ? channel : channel / 32;
     const auto first = [&](const auto& values) { return values.at(place.row, place.head, 0, channel); };
     char *key = first(ring_.keys), *update = first(ring_.updates), *decay = first(ring_.decays);
-    const bool has_decay = decay_per_channel() || channel < kLaneChannels;
+    const bool has_key = group_of<Config>(place) == 0, has_update = group_of<Config>(place) == Config::kGroups - 1;
+    const bool has_decay = has_key && (decay_per_channel() || lane_index() == 0);
 #pragma unroll 1
-    for (uint32_t i = group_of<Config>(place); i < count(); i += Config::kGroups) {
-      ptx::start_copy(entry(i).key.at[channel], ptx::advance(key, i, ring_.keys.stride[2]));
-      ptx::start_copy(entry(i).update.at[channel], ptx::advance(update, i, ring_.updates.stride[2]));
-      if (has_decay) ptx::start_copy(entry(i).decay.at[channel], ptx::advance(decay, i, ring_.decays.stride[2]));
+    for (uint32_t i = 0; i < count(); ++i) {
+      if (has_key) ptx::start_copy(entry(i).key.at[channel], ptx::advance(key, i, ring_.keys.stride[2]));
+      if (has_update) ptx::start_copy(entry(i).update.at[channel], ptx::advance(update, i, ring_.updates.stride[2]));
+      if (has_decay) ptx::start_copy(entry(i).decay.at[decay_index], ptx::advance(decay, i, ring_.decays.stride[2]));
     }
     tiles.fill_behind_entries();
-  }
-
-  // D, for the thread's keys.
-  __device__ __forceinline__ KeyVector total_decay(const Share<Config>& share, Shared<Config>& shared) const {
-    KeyVector decay = share.keys_of(shared.decay);
-#pragma unroll 2
-    for (int i = 0; i < count(); ++i) decay = decay * decay_of(i, share);
-    return decay;
+    __syncwarp();
+    if (has_key) fold_decays(channel, decay_index, total);
   }
 
   // Called by the whole block, whose warps take the entries in rotation. The results are there after its next barrier.
   __device__ __forceinline__ void publish_overlaps(const Place& place, Shared<Config>& shared) const {
-    const Quad key = shared.vector[kKey].quad(), query = shared.vector[kQuery].quad();
-    Quad decay = shared.decay.quad();
+    const Quad decay = shared.decay.quad();
+    const Quad key = shared.vector[kKey].quad() * decay, query = shared.vector[kQuery].quad() * decay;
 #pragma unroll 1
-    for (int i = count() - 1; i >= 0; --i) {
-      if (i % (Config::kThreads / 32u) == place.warp) {
-        const Quad decayed_key = entry(i).key.quad() * decay;
-        shared.ring.overlaps[i] = {warp_dot(decayed_key, key), warp_dot(decayed_key, query)};
-      }
-      decay = decay * entry(i).decay.quad(decay_per_channel() ? first_channel() : 0);
+    for (int i = place.warp; i < count(); i += Config::kThreads / 32) {
+      const Quad pending_key = entry(i).key.quad();
+      shared.ring.overlaps[i] = {warp_dot(pending_key, key), warp_dot(pending_key, query)};
     }
   }
 
@@ -83,12 +76,21 @@ class PendingUpdates {
     return sums;
   }
 
-  __device__ __forceinline__ void replay(Tile& tile, uint32_t first_row, const Share<Config>& share) const {
-#pragma unroll 2
-    for (int i = 0; i < count(); ++i) {
-      tile.decay(decay_of(i, share));
-      tile.add_outer(entry(i).update.quad(first_row), share.keys_of(entry(i).key));
+  // For a ring that is not empty. A small batch waits for the blocks that do this, so each entry is read a turn ahead.
+  __device__ __forceinline__ void apply(Tile& tile, uint32_t first_row, const Share<Config>& share,
+                                        PendingDecay& total) const {
+    tile.decay(share.keys_of(total.product), share.keys_of(total.error));
+    Quad update = entry(0).update.quad(first_row);
+    KeyVector key = share.keys_of(entry(0).key);
+#pragma unroll 3
+    for (int i = 1; i < count(); ++i) {
+      const Quad next_update = entry(i).update.quad(first_row);
+      const KeyVector next_key = share.keys_of(entry(i).key);
+      tile.add_outer(update, key);
+      update = next_update;
+      key = next_key;
     }
+    tile.add_outer(update, key);
   }
 
   __device__ __forceinline__ void append_key_and_decay(const Place& place, const Shared<Config>& shared) const {
@@ -116,9 +118,18 @@ class PendingUpdates {
     return *reinterpret_cast<Entry*>(dynamic_shared() + TileQueue<Config>::kBytes + i * ring_.entry_bytes);
   }
 
-  __device__ __forceinline__ KeyVector decay_of(int i, const Share<Config>& share) const {
-    const uint32_t first = decay_per_channel() ? share.key : 0, gap = decay_per_channel() ? share.kQuadGap : 0;
-    return {entry(i).decay.quad(first), entry(i).decay.quad(first + gap)};
+  // On what the thread's own warp has copied.
+  __device__ __forceinline__ void fold_decays(uint32_t channel, uint32_t decay_index, PendingDecay& total) const {
+    float product = 1, error = 0;
+#pragma unroll 2
+    for (int i = count() - 1; i >= 0; --i) {
+      const float decay = entry(i).decay.at[decay_index], next = __fmul_rn(product, decay);
+      entry(i).key.at[channel] *= product;
+      error = fmaf(error, decay, fmaf(product, decay, -next));
+      product = next;
+    }
+    total.product.at[channel] = product;
+    total.error.at[channel] = error;
   }
 
   __device__ __forceinline__ void append(const auto& values, const Place& place, uint32_t channel, float x) const {

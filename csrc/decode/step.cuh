@@ -52,8 +52,8 @@ __device__ __forceinline__ void step_tiles(const typename Config::Params& params
     Tile tile = tiles.take(level, share);
     if constexpr (Config::kRing) {
       tiles.release(level);
-      pending.replay(tile, first_row, share);
-      load_vectors();  // only now, since the replay needs their registers
+      pending.apply(tile, first_row, share, shared.ring.decay);
+      load_vectors();  // only now, since the entries need their registers
     }
     tile.decay(decay);
     const float2 products = tile.row_products(key, query, share, shared, level);
@@ -80,7 +80,7 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
                                            const Place& place, TileQueue<Config>& tiles,
                                            PendingUpdates<Config>& pending, bool meets_cluster) {
   const Share<Config> share;
-  const KeyVector decay = pending.total_decay(share, shared);
+  const KeyVector decay = share.keys_of(shared.ring.decay.product) * share.keys_of(shared.decay);
   const KeyVector key = share.keys_of(shared.vector[kKey]) * decay,
                   query = share.keys_of(shared.vector[kQuery]) * decay;
   auto& sums = shared.ring.quarter_sums;
@@ -153,7 +153,7 @@ __device__ __forceinline__ void step_head(const typename Config::Params& params,
   }
 
   const Slot final_slot = Config::kInPlace ? Slot(place.row) : Slot(params.final, place.request);
-  if constexpr (Config::kRing) pending.load_entries(place, tiles);
+  if constexpr (Config::kRing) pending.load_entries(place, tiles, shared.ring.decay);
   __syncthreads();
   // Only one kernel ahead: blocks that pile up while several wait end up crowded on a few multiprocessors.
   ptx::release_dependents();

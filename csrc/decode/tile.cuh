@@ -83,6 +83,11 @@ struct Tile {
     for_each([&](int i, int j) { at[i][j] = __fmul_rn(at[i][j], factors[j]); });
   }
 
+  // By factors that are each the sum of two floats.
+  __device__ __forceinline__ void decay(const KeyVector& high, const KeyVector& low) {
+    for_each([&](int i, int j) { at[i][j] = fmaf(at[i][j], high[j], __fmul_rn(at[i][j], low[j])); });
+  }
+
   __device__ __forceinline__ void add_outer(const Quad& update, const KeyVector& key) {
     for_each([&](int i, int j) { at[i][j] = fmaf(update.at[i], key[j], at[i][j]); });
   }

@@ -21,8 +21,8 @@ class Rehearsal {
     return kPossible ? kCycle - takes_place(shared) : 0;
   }
 
-  // By one thread, before the roles start. With a workspace, every other block also moves a state through its scrap.
-  // They may do so at once, since nothing that is kept comes from there.
+  // By one thread, before the roles start. With a workspace, the even blocks also move a state through its scrap.
+  // Their accesses may race, since nothing that is kept comes from there.
   __device__ __forceinline__ static void set_up(const Params& params, Shared<Config>& shared) {
     if (!kPossible) return;
     const auto endpoint = [&](const View<4>& pool) -> Endpoint {
