@@ -59,7 +59,7 @@ def worst_error(grid, name, heads):
     with contender.context(), torch.no_grad():
         call = contender.bind(x)
         results = [call() for _ in range(grid.chain.checked_steps if grid.chain else 1)]
-    return max(grid.make_judge(x)(contender.convert(results[-1])))
+    return max((contender.make_judge or grid.make_judge)(x)(contender.convert(results[-1])))
 
 
 @pytest.mark.parametrize("grid", [*decode.GRIDS, conv.GRID], ids=lambda grid: grid.name)
@@ -86,6 +86,30 @@ def test_a_ring_is_timed_over_a_whole_cycle(bench, backend, gpu):
     gpu.l2_bytes = 1
     backend.cost = lambda call: 9.0 if call.ring.fill.max() == 7 else 1.0
     assert bench("gdn_ring", "triton", batch="1", heads="1")[1]["triton-ring"].time_us == (7 * 1.0 + 9.0) / 8
+
+
+def test_mixed_rings_write_an_equal_share_in_every_step(bench, backend, gpu):
+    gpu.l2_bytes = 1
+    backend.cost = lambda call: float((call.ring.fill == 7).sum()) ** 2
+    status, cells = bench("gdn_ring", "cuda-ring-mixed", batch="16", heads="1")
+    assert (status, cells["cuda-ring-mixed"].time_us) == (0, 2**2)
+
+
+@pytest.mark.parametrize("first_count", [0, 3])
+def test_a_mixed_ring_that_loses_a_state_is_a_mismatch(bench, backend, gpu, first_count):
+    gpu.l2_bytes = 1
+    row = None
+
+    def lose_a_state(call):
+        nonlocal row
+        row = row or call.ring.fill[:, 0].tolist().index(first_count, 1)
+        reference.run(call)
+        if call.ring.fill[row] == 0:
+            call.state[row] = 0
+
+    backend.compute = lose_a_state
+    _, cells = bench("gdn_ring", "cuda-ring-mixed", batch="8", heads="1")
+    assert cells["cuda-ring-mixed"].status == "mismatch"
 
 
 def test_a_drifting_clock_favours_neither_side(bench, backend, capsys):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 import pla.kernels
 from pla.decode import fused_sigmoid_gating_delta_rule_forward_k_last_packed
@@ -15,12 +16,14 @@ from validation.bench.decode_problem import (
     DecodeInputs,
     Problem,
     bind_operator,
+    judge_against,
     make_inputs,
     make_judge,
     make_layers,
+    solve,
     work,
 )
-from validation.bench.grid import Call, Chain, Contender, Grid, Result
+from validation.bench.grid import Call, Chain, Contender, Grid, Judge, Result
 from validation.bench.report import Target
 from validation.bench.shapes import Batch, Heads
 
@@ -37,13 +40,37 @@ _UNFUSED_LIMIT = 0.05
 _NO_LOSS = 0.99  # two timings of one graph can differ by this much
 
 
-def _bind_ours(x: DecodeInputs, keys_last: bool, ring: bool, pdl: bool) -> Call:
+def _mixed_counts(x: DecodeInputs) -> Tensor:
+    """The entries that each request's ring starts with, as when requests arrive at different times."""
+    order = torch.randperm(len(x.slots), generator=torch.Generator().manual_seed(0))
+    return order.to(x.slots.device) % (_RING_CAPACITY + 1)
+
+
+def _make_ring(x: DecodeInputs, pool: Tensor, mixed: bool) -> UpdateRing:
+    ring = UpdateRing.for_pool(pool, x.problem.rule, _RING_CAPACITY)
+    if mixed:  # with entries that change nothing
+        ring.keys.zero_()
+        ring.updates.zero_()
+        ring.decays.fill_(1)
+        ring.fill[1:] = _mixed_counts(x)[:, None]
+    return ring
+
+
+def _make_mixed_judge(x: DecodeInputs) -> Judge:
+    """After a cycle, only the rings that started empty are so again. The others' states show in the output."""
+    written = _mixed_counts(x) == 0
+    expected = solve(x)
+    judge = judge_against(Result(expected.out, expected.state[written]))
+    return lambda result: judge(Result(result.out, result.state[written]))
+
+
+def _bind_ours(x: DecodeInputs, keys_last: bool, ring: bool, mixed: bool, pdl: bool) -> Call:
     pool, history = x.fresh_pool(keys_last), None
     if x.problem.layer:
         # Channels innermost, as vLLM keeps it.
         history = x.history.new_empty((len(pool), *x.history.mT.shape[1:])).mT
         history[1:] = x.history
-    updates = UpdateRing.for_pool(pool, x.problem.rule, _RING_CAPACITY) if ring else None
+    updates = _make_ring(x, pool, mixed) if ring else None
     step = bind_operator(pla.kernels, x, x.packed, pool, history, slots=x.slots, out=x.out, ring=updates, pdl=pdl)
     result = Result(x.out, pool[1:])
 
@@ -71,15 +98,16 @@ def _bind_original(x: DecodeInputs) -> Call:
 
 
 def _ours(*names: str) -> Contenders:
-    """A name is a back end, followed by any of -vlast, -ring and -pdl."""
+    """A name is a back end, followed by any of -vlast, -ring, -ring-mixed and -pdl."""
     contenders = {}
     for name in names:
         backend, *variants = name.split("-")
-        ring = "ring" in variants
+        ring, mixed = "ring" in variants, "mixed" in variants
         contenders[name] = Contender(
-            partial(_bind_ours, keys_last="vlast" not in variants, ring=ring, pdl="pdl" in variants),
+            partial(_bind_ours, keys_last="vlast" not in variants, ring=ring, mixed=mixed, pdl="pdl" in variants),
             context=partial(pla.kernels.use_backend, backend),
             cycle=_RING_CAPACITY + 1 if ring else 1,
+            make_judge=_make_mixed_judge if mixed else None,
         )
     return contenders
 
@@ -155,7 +183,7 @@ def _layer(rule: Rule) -> Grid[DecodeInputs]:
 def _ring(rule: Rule) -> Grid[DecodeInputs]:
     plain = {**_ours("cuda"), **_plain_peers(rule)}
     targets = [Target("cuda-ring", list(plain), 1.45, first_batch=32), _no_loss_by_pdl("cuda-ring")]
-    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "cuda-ring-pdl", "triton-ring"), **plain}
+    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "cuda-ring-mixed", "cuda-ring-pdl", "triton-ring"), **plain}
     # The last step of a cycle brings the pool up to date.
     return _grid("ring", Problem(rule, checked_steps=_RING_CAPACITY + 1), contenders, targets, first_batch=32)
 
