@@ -74,10 +74,9 @@ struct alignas(16) HeadVector {
   }
 };
 
-// The product of a ring's decays, and what its rounding lost. Under a constant decay that is the same in every cycle,
-// and would add up in the pool.
+// The product of a ring's decays: a Carry for each channel.
 struct PendingDecay {
-  HeadVector product, error;
+  HeadVector high, low;
 };
 
 template <typename Config>

@@ -12,11 +12,11 @@
 // arithmetic is fp32, and in the same order.
 //
 // Who waits for whom. A warp waits for its own lines of a tile. A block's threads meet when q, k, v and the gates are
-// in shared memory, for each tile of a v-last pool, and twice by lines; a step that defers its write meets only
-// around its last two tiles. The blocks of a layer step that share a key head are a cluster: they meet once, before the
-// first of them overwrites the convolution's history and before any sends its outputs to the first block of its head,
-// which waits for them and applies the norm. Blocks that split a head's lines are in a cluster too, and send each other
-// their shares of S k and S q instead.
+// in shared memory, for each tile of a v-last pool, and twice by lines; a step that defers its write meets only for the
+// ring's overlaps and after its last tile. The blocks of a layer step that share a key head are a cluster: they meet
+// once, before the first of them overwrites the convolution's history and before any sends its outputs to the first
+// block of its head, which waits for them and applies the norm. Blocks that split a head's lines are in a cluster too,
+// and send each other their shares of S k and S q instead.
 //
 // This file is built once for each PLA_STORED, PLA_KEYS_LAST and PLA_LAYER.
 

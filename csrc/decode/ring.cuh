@@ -6,11 +6,14 @@
 // applies it to S k and S q.
 #pragma once
 
+#include "common/carry.cuh"
 #include "decode/traffic.cuh"
 
 namespace pla::decode {
 
-// In shared memory, an entry with one decay for all channels ends after a quad: a copy of it for each warp.
+// In shared memory, an entry with one decay for all channels ends after a quad, in which each warp that folds
+// has its own copy of the decay.
+static_assert(kGroupWarps <= kLaneChannels);
 struct Entry {
   HeadVector key, update, decay;
 };
@@ -76,10 +79,10 @@ class PendingUpdates {
     return sums;
   }
 
-  // For a ring that is not empty. A small batch waits for the blocks that do this, so each entry is read a turn ahead.
+  // For a ring that is not empty. A small batch waits for the blocks that do this, so the reads run an entry ahead.
   __device__ __forceinline__ void apply(Tile& tile, uint32_t first_row, const Share<Config>& share,
                                         PendingDecay& total) const {
-    tile.decay(share.keys_of(total.product), share.keys_of(total.error));
+    tile.decay(share.keys_of(total.high), share.keys_of(total.low));
     Quad update = entry(0).update.quad(first_row);
     KeyVector key = share.keys_of(entry(0).key);
 #pragma unroll 3
@@ -120,16 +123,14 @@ class PendingUpdates {
 
   // On what the thread's own warp has copied.
   __device__ __forceinline__ void fold_decays(uint32_t channel, uint32_t decay_index, PendingDecay& total) const {
-    float product = 1, error = 0;
+    Carry carry;
 #pragma unroll 2
     for (int i = count() - 1; i >= 0; --i) {
-      const float decay = entry(i).decay.at[decay_index], next = __fmul_rn(product, decay);
-      entry(i).key.at[channel] *= product;
-      error = fmaf(error, decay, fmaf(product, decay, -next));
-      product = next;
+      float& key = entry(i).key.at[channel];
+      key = carry.take(key, entry(i).decay.at[decay_index]);
     }
-    total.product.at[channel] = product;
-    total.error.at[channel] = error;
+    total.high.at[channel] = carry.high;
+    total.low.at[channel] = carry.low;
   }
 
   __device__ __forceinline__ void append(const auto& values, const Place& place, uint32_t channel, float x) const {

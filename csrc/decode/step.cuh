@@ -80,7 +80,7 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
                                            const Place& place, TileQueue<Config>& tiles,
                                            PendingUpdates<Config>& pending, bool meets_cluster) {
   const Share<Config> share;
-  const KeyVector decay = share.keys_of(shared.ring.decay.product) * share.keys_of(shared.decay);
+  const KeyVector decay = share.keys_of(shared.ring.decay.high) * share.keys_of(shared.decay);
   const KeyVector key = share.keys_of(shared.vector[kKey]) * decay,
                   query = share.keys_of(shared.vector[kQuery]) * decay;
   auto& sums = shared.ring.quarter_sums;
@@ -90,11 +90,10 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
     const uint32_t row = (first_tile<Config>(place) + level) * kTileRows + share.row + share.own;
     sums[share.quarter][row] = tile.quarter_products(key, query, share);
   };
-  constexpr int kEarly = Config::kDepth - 2;
-#pragma unroll
-  for (int level = 0; level < kEarly; ++level) multiply(level);
+  constexpr int kEarly = Config::kDepth > 2;
+  if constexpr (kEarly) multiply(0);
 
-  // All tiles have now been asked for, so this work hides behind the last two.
+  // The queue is full again and its next tile still on the way, which hides this work.
   const float key_dot_query = warp_dot(shared.vector[kKey].quad(), shared.vector[kQuery].quad());
   pending.store_count(place, pending.count() + 1);
   pending.append_key_and_decay(place, shared);
@@ -102,8 +101,8 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
   __syncthreads();
   const uint32_t row = threadIdx.x % kGroupThreads;
   const float2 correction = pending.correction(row, shared);
-  multiply(kEarly);
-  multiply(kEarly + 1);
+#pragma unroll
+  for (int level = kEarly; level < Config::kDepth; ++level) multiply(level);
   __syncthreads();
 
   if (meets_cluster) ptx::cluster_wait();

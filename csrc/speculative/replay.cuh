@@ -2,23 +2,11 @@
 // Commit and the folded verify share this, and so give the same bits.
 #pragma once
 
+#include "common/carry.cuh"
 #include "speculative/overlaps.cuh"
 #include "speculative/request.cuh"
 
 namespace pla::speculative {
-
-// The product of one channel's decays, in two parts. Rounded to one, a slow decay would err the same way at every step.
-struct Carry {
-  float high = 1.0f, low = 0.0f;
-
-  // Takes the entries from the last to the first.
-  __device__ __forceinline__ void take(const Shared& shared, int position, float key, float decay) {
-    shared.carried_key(position)[threadIdx.x] = key * high;
-    const float product = __fmul_rn(high, decay);
-    low = fmaf(low, decay, fmaf(high, decay, -product));
-    high = product;
-  }
-};
 
 class Replay {
  public:
@@ -55,7 +43,7 @@ class Replay {
     if (records_.betas.data) {
 #pragma unroll 1
       for (int j = count - 1; j >= 0; --j) {
-        carry.take(shared_, j, shared_.key(j)[threadIdx.x], shared_.decay(j)[threadIdx.x]);
+        shared_.carried_key(j)[threadIdx.x] = carry.take(shared_.key(j)[threadIdx.x], shared_.decay(j)[threadIdx.x]);
       }
     } else {
       const bool all_float32 =
@@ -123,7 +111,7 @@ class Replay {
       const int position = min(first + i, count - 1);
       const float decay = ptx::select(first + i < count, decays[i].decode(records_.decays.dtype), 1.0f);
       shared_.update(position)[threadIdx.x] = values[i].decode(records_.values.dtype);
-      carry.take(shared_, position, keys[i].decode(records_.keys.dtype), decay);
+      shared_.carried_key(position)[threadIdx.x] = carry.take(keys[i].decode(records_.keys.dtype), decay);
     }
   }
 
