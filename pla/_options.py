@@ -93,6 +93,9 @@ class UpdateRing:
 
     `keys` is `[slots, HV, L, K]` and `updates` is `[slots, HV, L, V]`. `decays` holds factors, not logarithms:
     `[slots, HV, L, K]` for KDA and `[slots, HV, L, 1]` otherwise. All three are fp32. `fill` is `[slots, HV]`, int32.
+
+    `keys` may have the steps' H key heads instead. The value heads that share one must then have equal fill counts,
+    which every operator keeps so.
     """
 
     keys: Tensor
@@ -101,11 +104,21 @@ class UpdateRing:
     fill: Tensor
 
     @classmethod
-    def for_pool(cls, state: Tensor, rule: Literal["gdn", "kda", "lightning"], capacity: int = 7) -> "UpdateRing":
-        """An empty ring, with which the pool is written once in `capacity + 1` steps."""
-        check_tensor("state", state, ("slots", "HV", "V", "K"), FLOAT_DTYPES, None)
+    def for_pool(
+        cls, state: Tensor, rule: Literal["gdn", "kda", "lightning"], capacity: int = 7, *, key_heads: int | None = None
+    ) -> "UpdateRing":
+        """An empty ring, with which the pool is written once in `capacity + 1` steps.
+
+        Given the steps' `key_heads`, it keeps each key once, and not for each value head.
+        """
+        value_heads = check_tensor("state", state, ("slots", "HV", "V", "K"), FLOAT_DTYPES, None).shape[1]
         check_count("capacity", capacity, MAX_RING_CAPACITY)
-        return cls(*_empty_updates(state, rule, capacity), state.new_zeros(state.shape[:2], dtype=torch.int32))
+        if key_heads is not None:
+            check_count("key_heads", key_heads, value_heads)
+            if value_heads % key_heads:
+                raise ValueError(f"key_heads: expected a divisor of the state's {value_heads} heads, got {key_heads}")
+        fill = state.new_zeros(state.shape[:2], dtype=torch.int32)
+        return cls(*_empty_updates(state, rule, capacity, key_heads), fill)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,15 +173,16 @@ class SplitConv:
     windows_v: Tensor
 
 
-def _empty_updates(state: Tensor, rule: str, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_updates(
+    state: Tensor, rule: str, capacity: int, key_heads: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     if rule not in ("gdn", "kda", "lightning"):
         raise ValueError(f"rule: expected 'gdn', 'kda' or 'lightning', got {rule!r}")
-    *leading, value_dim, key_dim = state.shape
+    *leading, heads, value_dim, key_dim = state.shape
     dtype = torch.promote_types(state.dtype, torch.float32)
-    keys, updates, decays = (
-        state.new_zeros((*leading, capacity, width), dtype=dtype)
-        for width in (key_dim, value_dim, key_dim if rule == "kda" else 1)
-    )
+    keys = state.new_zeros((*leading, key_heads or heads, capacity, key_dim), dtype=dtype)
+    updates = state.new_zeros((*leading, heads, capacity, value_dim), dtype=dtype)
+    decays = state.new_zeros((*leading, heads, capacity, key_dim if rule == "kda" else 1), dtype=dtype)
     return keys, updates, decays
 
 

@@ -82,16 +82,25 @@ def test_each_layer_has_a_pool_of_its_own_and_together_they_overflow_the_cache(b
     assert {call.state.stride(2) for call in backend.replayed} == {1}
 
 
-def test_a_ring_is_timed_over_a_whole_cycle(bench, backend, gpu):
+@pytest.mark.parametrize(
+    ("grid", "name", "heads", "capacity", "key_heads"),
+    [
+        ("gdn_ring", "triton-ring", "1/2", 11, 1),
+        ("gdn_ring", "cuda-ring-default", "1/2", 7, 2),
+        ("kda_ring", "cuda-ring", "1", 7, 1),
+    ],
+)
+def test_a_ring_is_timed_over_a_whole_cycle(bench, backend, gpu, grid, name, heads, capacity, key_heads):
     gpu.l2_bytes = 1
-    backend.cost = lambda call: 9.0 if call.ring.fill.max() == 7 else 1.0
-    assert bench("gdn_ring", "triton", batch="1", heads="1")[1]["triton-ring"].time_us == (7 * 1.0 + 9.0) / 8
+    backend.cost = lambda call: 9.0 if call.ring.fill.max() == capacity else 1.0
+    assert bench(grid, name, batch="1", heads=heads)[1][name].time_us == pytest.approx((capacity + 9) / (capacity + 1))
+    assert {call.ring.keys.shape[1:3] for call in backend.replayed} == {(key_heads, capacity)}
 
 
 def test_mixed_rings_write_an_equal_share_in_every_step(bench, backend, gpu):
     gpu.l2_bytes = 1
     backend.cost = lambda call: float((call.ring.fill == 7).sum()) ** 2
-    status, cells = bench("gdn_ring", "cuda-ring-mixed", batch="16", heads="1")
+    status, cells = bench("kda_ring", "cuda-ring-mixed", batch="16", heads="1")
     assert (status, cells["cuda-ring-mixed"].time_us) == (0, 2**2)
 
 

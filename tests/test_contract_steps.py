@@ -89,6 +89,8 @@ def ring(rule="gdn", rows=ROWS, dtype=torch.float32):
         ("gdn_decode", "ring", ring(dtype=torch.float64), TypeError, "ring.keys"),
         ("gdn_decode", "ring.keys", torch.zeros(ROWS, HV, 17, K), ValueError, None),
         ("gdn_decode", "ring.keys", torch.zeros(ROWS, HV, 0, K), ValueError, None),
+        ("gdn_decode", "ring.keys", torch.zeros(ROWS, 1, L, K), ValueError, None),
+        ("gdn_layer_step", "ring.keys", torch.zeros(ROWS, 1, L, K), ValueError, None),
         ("gdn_decode", "ring.updates", torch.zeros(ROWS, HV, L - 1, V), ValueError, None),
         ("gdn_decode", "ring.fill", torch.zeros(ROWS, HV, dtype=torch.int64), TypeError, None),
         ("gdn_decode", "final_state", torch.zeros(ROWS, HV, V, K), ValueError, "ring"),
@@ -108,6 +110,8 @@ def ring(rule="gdn", rows=ROWS, dtype=torch.float32):
         ("kda_layer_step", "norm.activation", "gelu", ValueError, None),
         ("kda_layer_step", "norm.weight", torch.zeros(HV * V), ValueError, None),
         ("flush_ring", "ring", None, TypeError, None),
+        ("flush_ring", "ring.keys", torch.zeros(ROWS, 0, L, K), ValueError, None),
+        ("flush_ring", "ring.keys", torch.zeros(ROWS, HV - 1, L, K), ValueError, None),
         ("flush_ring", "ring.decays", torch.zeros(ROWS, HV, L, 2), ValueError, None),
         ("flush_ring", "slot_zero_is_padding", 1, TypeError, None),
         ("causal_conv_prefill", "conv.bias", torch.zeros(C + 1), ValueError, None),
@@ -131,3 +135,11 @@ def test_a_bad_argument_is_named(module, operator, name, value, error, blamed):
 def test_a_ring_that_cannot_be_made(rule, capacity, error, name):
     with pytest.raises(error, match=f"^{name}: expected .*got "):
         UpdateRing.for_pool(torch.zeros(ROWS, HV, V, K), rule, capacity)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "error"), [(0, ValueError), (HV - 1, ValueError), (2 * HV, ValueError), (True, TypeError)]
+)
+def test_key_heads_must_divide_the_value_heads(key_heads, error):
+    with pytest.raises(error, match=r"^key_heads: expected"):
+        UpdateRing.for_pool(torch.zeros(ROWS, HV, V, K), "gdn", key_heads=key_heads)

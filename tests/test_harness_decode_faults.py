@@ -164,6 +164,11 @@ FAULTS = {
     "decay stored as a logarithm": (RING, after(lambda ring, **_: ring.decays[3, 0, 0].log_()), "of ring.decays: RMS"),
     "unused entries read": (RING, after(unused_entries_times_zero), "out: .*NaN"),
     "later entry written": (RING, after(lambda ring, **_: ring.keys[3, 0, 1].zero_()), r"write: ring.keys\[3, 0, 1,"),
+    "key stored for another key head": (
+        "gdn_decode ring/shared-keys",
+        after(lambda ring, **_: ring.keys.copy_(ring.keys.flip(1))),
+        "of ring.keys: ",
+    ),
     "write not deferred": (RING, after(lambda state, **_: state[3, 0].mul_(0.9)), r"stray write: state\[3, 0,"),
     "full ring's state wrong": (RING, after(lambda state, **_: state[2, 1].mul_(0.9)), "state: request 1, head 1"),
     "count not reset": (
@@ -257,7 +262,7 @@ def test_ignored_field_is_caught(name, bundle, field):
 NARROW = {"golden/narrow-ring", "shapes/k96-v192", "hand-over/k64-v128"}
 GDN = NARROW | {"shapes/k256-v256", "dtypes/fp32", "pools/misaligned-and-spaced"}
 MAY_DECLINE = {
-    "gdn_decode": GDN | {"ring/k96-v192"},
+    "gdn_decode": GDN | {"ring/k96-v192", "golden/narrow-shared-keys"},
     "kda_layer_step": NARROW,
     "flush_ring": {"golden/narrow-per-channel", "ring/k96-v192", "shapes/k256-v256", "views/misaligned-pool"},
     "causal_conv_prefill": {"shapes/100-channels", "dtypes/fp32", "views/misaligned-x", "views/tokens-last"},

@@ -42,12 +42,13 @@ def test_steps_equal_one_prefill(rule):
 
 
 @every_rule
-@pytest.mark.parametrize("capacity", [1, 3, 16])
-def test_a_ring_writes_the_pool_once_a_cycle_and_changes_no_result(rule, capacity):
+@pytest.mark.parametrize(("capacity", "key_heads"), [(1, None), (3, None), (16, None), (11, H)])
+def test_a_ring_writes_the_pool_once_a_cycle_and_changes_no_result(rule, capacity, key_heads):
     call = random_call(rule, [19])
     out, final = run_reference(rule, call)
     state = call["state"]
-    ring = UpdateRing.for_pool(state, rule, capacity)
+    ring = UpdateRing.for_pool(state, rule, capacity, key_heads=key_heads)
+    assert ring.keys.shape[1:3] == (key_heads or HV, capacity)
     for t in range(19):
         before = state.clone()
         same(decode_token(rule, call, t, state, ring=ring)[0], out[t])

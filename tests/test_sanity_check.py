@@ -78,6 +78,18 @@ def test_nan_is_legal_wherever_it_is_not_read(operator):
     assert_passes(operator, flat)
 
 
+@pytest.mark.parametrize("operator", ["gdn_decode", "gdn_layer_step", "flush_ring"])
+def test_heads_that_share_their_keys_need_equal_counts(operator):
+    flat = serving_call(operator)
+    flat["ring.keys"] = flat["ring.keys"][:, :1]
+    flat["ring.keys"][:, :, 2:] = NAN
+    flat["ring.fill"][:] = 2
+    flat["ring.fill"][0, 1] = 0  # not in use
+    assert_passes(operator, copy_of(flat))
+    flat["ring.fill"][2, 1] = 1
+    assert_refused(operator, flat, "ring.fill", "share their keys", "got 1 at ring.fill[2, 1]")
+
+
 def test_a_flush_does_not_mind_rows_with_nothing_pending():
     flat = serving_call("flush_ring") | {"slots": None}
     flat["state"][3, 1], flat["ring.fill"][3, 1] = NAN, 0

@@ -10,6 +10,7 @@ struct Ring {
   View<4> keys, updates, decays;  // [slots, HV, L, 128]; one decay for all channels has stride 0
   View<2> fill;                   // [slots, HV]
   Int capacity;
+  Int shares_keys;  // `keys` has H heads instead, and a group's fill counts are equal
 };
 
 // What the fused layer step adds. The norm is absent if its weight is.

@@ -1,4 +1,4 @@
-// How the blocks of a dependent launch share the device with the kernel before them. The host works this out.
+// How blocks share the device, in a dependent launch also with the kernel before them. The host works this out.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,16 @@ namespace pla::decode {
 
 constexpr int kMultiprocessorSharedBytes = 228 * 1024;
 constexpr int kMostSharedBytes = kMultiprocessorSharedBytes / 2;  // which keeps a block alone
+constexpr int kDriverSharedBytes = 1024;                          // added to each block
+
+// Large clusters need a place more on each multiprocessor, or some would wait for a second round.
+constexpr bool is_large_cluster(int size) { return size > 2; }
+
+// Whether blocks with this much shared memory all run in one round.
+constexpr bool all_fit_at_once(int64_t blocks, int shared_bytes, int cluster_size, int multiprocessors) {
+  const int places = kMultiprocessorSharedBytes / (shared_bytes + kDriverSharedBytes) - is_large_cluster(cluster_size);
+  return blocks <= places * multiprocessors;
+}
 
 struct EarlyStart {
   int prefetched_bytes;    // of the state, by each block
@@ -22,11 +32,11 @@ constexpr std::optional<EarlyStart> early_start(int64_t blocks, int resident, in
   const int even_share = std::min<int64_t>((blocks + multiprocessors - 1) / multiprocessors, resident);
 
   // Early blocks fill whichever multiprocessors have room first, and the fullest then sets the time. Unused shared
-  // memory keeps each to its share. Large clusters need a place more, or some would wait for a second round.
-  const bool has_large_clusters = cluster_size > 2;
+  // memory keeps each to its share.
+  const bool has_large_clusters = is_large_cluster(cluster_size);
   const int most_blocks = even_share + has_large_clusters;
   if (has_large_clusters && even_share > 1 && most_blocks == resident) return std::nullopt;  // nothing would limit them
-  // The driver adds a KiB to each block, so that one more just does not fit.
+  // With the driver's bytes, one more block just does not fit.
   const int least_shared_bytes = most_blocks < resident ? kMultiprocessorSharedBytes / (most_blocks + 1) : 0;
 
   // For each multiprocessor: enough to keep the memory busy between two kernels. More would queue in front of the

@@ -30,7 +30,7 @@
 
 namespace pla::decode {
 
-// The fewest with which a thread does not spill.
+// The fewest with which a thread does not spill, or more where shared memory limits the blocks anyway.
 template <typename Config>
 constexpr int registers() {
   if (!Config::kUsual) return Config::kLayer ? 255 : 128;
@@ -38,7 +38,8 @@ constexpr int registers() {
   if (Config::kByLines) return Config::kDepth == 4 ? 128 : Config::kDepth == 2 ? 80 : Config::kLayer ? 72 : 64;
   if (Config::kLayer) return 96;
   if (Config::kDepth == 1) return 64;
-  return Config::kRing && Config::kGroups > 1 ? 80 : 96;
+  if (Config::kRing) return Config::kGroups > 1 ? 80 : 128;
+  return 96;
 }
 
 // Enough blocks on a multiprocessor that the loads of some overlap the arithmetic of others.
@@ -90,9 +91,7 @@ __global__ __launch_bounds__(Config::kThreads) void flush_kernel(
 #pragma unroll 1
   for (int level = 0; level < Config::kDepth; ++level) {
     const uint32_t first_row = (first_tile<Config>(place) + level) * kTileRows + share.row;
-    Tile tile = tiles.take(level, share);
-    pending.apply(tile, first_row, share, decay);
-    tiles.release(level);
+    const Tile tile = pending.take_true_tile(tiles, level, first_row, share, decay);
     store_tile<Config>(params, tile, place.row, place.head, first_row, share.key);
   }
 }
@@ -103,6 +102,21 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
   int heads = std::min(group, kMaxCluster / blocks_per_head);
   while (group % heads) --heads;
   return heads;
+}
+
+// A step that writes its ring is slow to take its tiles. Another stage keeps its loads ahead, but is not worth a
+// second round of blocks.
+template <typename Config>
+void lend_spare_stage(typename Config::Params& params, int& dynamic_bytes, int64_t blocks, int cluster_size,
+                      int multiprocessors) {
+  constexpr int kSpareBytes = TileQueue<Config>::kSpareBytes;
+  static_assert(TileQueue<Config>::kBytes + kMaxRingCapacity * sizeof(Entry) + kSpareBytes <= kMostSharedBytes);
+  const int offset = (dynamic_bytes + kSharedAlignment - 1) / kSharedAlignment * kSharedAlignment;
+  if (kSpareBytes &&
+      all_fit_at_once(blocks, offset + kSpareBytes + sizeof(Shared<Config>), cluster_size, multiprocessors)) {
+    params.ring.spare_offset = offset;
+    dynamic_bytes = offset + kSpareBytes;
+  }
 }
 
 template <typename Config, auto kKernel, int kTileBytes = Tiles<Config>::kBytes,
@@ -116,10 +130,13 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   if (!Config::kWholeHead && params.heads_per_block > 1) return "this call needs blocks of whole heads";
 
   const unsigned cluster_size = Config::kLayer ? blocks_per_key_head : Config::kSendsSums ? Config::kBlocksPerHead : 1;
+  const int64_t blocks = int64_t{call.requests} * call.heads * blocks_per_key_head;
   int dynamic_bytes = kTileBytes + call.ring.capacity * params.ring.entry_bytes;
+  if constexpr (Config::kRing) {
+    if (call.q.data) lend_spare_stage<Config>(params, dynamic_bytes, blocks, cluster_size, call.multiprocessors);
+  }
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  const int64_t blocks = int64_t{call.requests} * call.heads * blocks_per_key_head;
   const auto early =
       call.pdl ? early_start<Config>(blocks, kResidentBlocks, cluster_size, call.multiprocessors) : std::nullopt;
   if (early) {
@@ -135,7 +152,7 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   }
 
   constexpr int kMaxGridZ = 65535;
-  static_assert(kTileBytes + Config::kRing * kMaxRingCapacity * sizeof(Entry) <= kMostSharedBytes);
+  static_assert(kTileBytes <= kMostSharedBytes);
   cudaError_t error = raise_shared_memory_limit<kMostSharedBytes, kKernel>();
   for (; error == cudaSuccess && params.first_request < call.requests; params.first_request += kMaxGridZ) {
     const cudaLaunchConfig_t config = {

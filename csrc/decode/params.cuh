@@ -1,8 +1,8 @@
 // The call as the kernels read it: strides in bytes, numbers in fp32, and what a block needs first at the front.
 //
 // At small batches a step takes as long as its instructions, so there are two forms. The usual one has bf16
-// activations that a lane loads four at a time, dense heads that are updated in place, and strides of 32 bits.
-// The general one takes any call. Both do the same arithmetic.
+// activations and a ring that a lane loads four at a time, dense heads that are updated in place, and strides of
+// 32 bits. The general one takes any call. Both do the same arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,7 @@
 namespace pla::decode {
 
 constexpr int kConvWidth = 4;
+constexpr int kSectorFloats = 8;
 
 // A warp prepares one of these for the block.
 enum Part { kQuery, kKey, kValue, kGates };
@@ -70,6 +71,8 @@ struct Params {
     Operand<kUsual, 4> keys, updates, decays;
     Operand<kUsual, 2> fill;
     int capacity, entry_bytes;  // the latter in shared memory
+    int spare_offset;           // there too: of a stage for a step that writes, or 0
+    bool shares_keys;
   } ring;
 
   // Only the general form reads these.
@@ -120,7 +123,7 @@ class Converter {
 template <bool kUsual>
 Params<kUsual> make_params(const DecodeArguments& call, Converter<kUsual>& convert) {
   const LayerParts& layer = call.layer;
-  const int ring_decays = call.ring.decays.stride[3] ? kHeadDim : kLaneChannels;
+  const int ring_decays = call.ring.decays.stride[3] ? kHeadDim : kSectorFloats;
   return {.initial = convert(call.initial),
           .heads = call.heads,
           .group = call.value_heads / call.heads,
@@ -151,15 +154,17 @@ Params<kUsual> make_params(const DecodeArguments& call, Converter<kUsual>& conve
                    .decays = convert(call.ring.decays),
                    .fill = convert(call.ring.fill),
                    .capacity = call.ring.capacity,
-                   .entry_bytes = (2 * kHeadDim + ring_decays) * static_cast<int>(sizeof(float))},
+                   .entry_bytes = (2 * kHeadDim + ring_decays) * static_cast<int>(sizeof(float)),
+                   .shares_keys = call.ring.shares_keys != 0},
           .final = convert(call.final),
           .conv_part_gap = layer.conv_part_gap * float_bytes(layer.conv_weight.dtype)};
 }
 
-// Whether every four channels of the view are one aligned load of bf16. An absent view passes.
+// Whether every four channels of the view are one aligned load of that type. An absent view passes.
 template <int kRank>
-bool is_packed(const View<kRank>& view) {
-  bool packed = view.dtype == kBFloat16 && view.stride[kRank - 1] == 1 && reinterpret_cast<size_t>(view.data) % 8 == 0;
+bool is_packed(const View<kRank>& view, DType dtype = kBFloat16) {
+  bool packed = view.dtype == dtype && view.stride[kRank - 1] == 1 &&
+                reinterpret_cast<size_t>(view.data) % (kLaneChannels * float_bytes(dtype)) == 0;
   for (int axis = 0; axis < kRank - 1; ++axis) packed &= view.stride[axis] % kLaneChannels == 0;
   return packed || !view.data;
 }
@@ -173,11 +178,16 @@ inline bool is_usual(const LayerParts& layer) {
          layer.conv_part_gap == 0 && is_packed(layer.conv_bias) && is_packed(layer.norm_gate);
 }
 
+inline bool is_usual(const Ring& ring) {
+  return is_packed(ring.keys, kFloat32) && is_packed(ring.updates, kFloat32) &&
+         (!ring.decays.stride[3] || is_packed(ring.decays, kFloat32));
+}
+
 // Short of the strides' size, which the converter checks.
 inline bool is_usual(const DecodeArguments& call) {
   const View<4>& pool = call.initial.pool;
   return pool.stride[2] * pool.stride[3] == kHeadDim && !std::memcmp(&call.initial, &call.final, sizeof(Rows)) &&
-         is_packed(call.q) && is_packed(call.k) && is_packed(call.v) && is_packed(call.out) &&
+         is_packed(call.q) && is_packed(call.k) && is_packed(call.v) && is_packed(call.out) && is_usual(call.ring) &&
          (!call.layer.conv_state.data || is_usual(call.layer));
 }
 

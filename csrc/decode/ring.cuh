@@ -11,9 +11,9 @@
 
 namespace pla::decode {
 
-// In shared memory, an entry with one decay for all channels ends after a quad, in which each warp that folds
+// In shared memory, an entry with one decay for all channels ends after a sector, in which each warp that folds
 // has its own copy of the decay.
-static_assert(kGroupWarps <= kLaneChannels);
+static_assert(kGroupWarps <= kSectorFloats && kMaxRingCapacity <= 32);
 struct Entry {
   HeadVector key, update, decay;
 };
@@ -40,18 +40,29 @@ class PendingUpdates {
   // entries, with D_i k_i for their keys.
   __device__ __forceinline__ void load_entries(const Place& place, const TileQueue<Config>& tiles,
                                                PendingDecay& total) const {
+    // A warp copies its own 32 channels, of as many entries at a time as a lane takes channels.
+    constexpr int kWidth = Config::kUsual ? kLaneChannels : 1, kEntryLanes = 32 / kWidth;
     const uint32_t channel = threadIdx.x % kGroupThreads, decay_index = decay_per_channel() ? channel : channel / 32;
-    const auto first = [&](const auto& values) { return values.at(place.row, place.head, 0, channel); };
-    char *key = first(ring_.keys), *update = first(ring_.updates), *decay = first(ring_.decays);
+    const uint32_t lane = lane_index(), first = channel - lane + lane % kEntryLanes * kWidth;
+    const auto source = [&](const auto& values, uint32_t head) { return values.at(place.row, head, 0, first); };
+    char *key = source(ring_.keys, head_of_keys(place)), *update = source(ring_.updates, place.head);
+    char* decay = source(ring_.decays, place.head);
+    const auto copy = [&](HeadVector& to, const char* from) {
+      if constexpr (Config::kUsual) ptx::start_copy_if(true, reinterpret_cast<uint4&>(to.quad(first)), from);
+      else ptx::start_copy(to.at[first], from);
+    };
     const bool has_key = group_of<Config>(place) == 0, has_update = group_of<Config>(place) == Config::kGroups - 1;
-    const bool has_decay = has_key && (decay_per_channel() || lane_index() == 0);
 #pragma unroll 1
-    for (uint32_t i = 0; i < count(); ++i) {
-      if (has_key) ptx::start_copy(entry(i).key.at[channel], ptx::advance(key, i, ring_.keys.stride[2]));
-      if (has_update) ptx::start_copy(entry(i).update.at[channel], ptx::advance(update, i, ring_.updates.stride[2]));
-      if (has_decay) ptx::start_copy(entry(i).decay.at[decay_index], ptx::advance(decay, i, ring_.decays.stride[2]));
+    for (uint32_t i = lane / kEntryLanes; i < count(); i += kWidth) {
+      if (has_key) copy(entry(i).key, ptx::advance(key, i, ring_.keys.stride[2]));
+      if (has_update) copy(entry(i).update, ptx::advance(update, i, ring_.updates.stride[2]));
+      if (has_key && decay_per_channel()) copy(entry(i).decay, ptx::advance(decay, i, ring_.decays.stride[2]));
     }
+    if (has_key && !decay_per_channel() && lane < count())
+      ptx::start_copy(entry(lane).decay.at[decay_index], ptx::advance(decay, lane, ring_.decays.stride[2]));
+    __syncwarp();
     tiles.fill_behind_entries();
+    if (is_full()) tiles.fill_spare({ring_.spare_offset});
     __syncwarp();
     if (has_key) fold_decays(channel, decay_index, total);
   }
@@ -79,10 +90,11 @@ class PendingUpdates {
     return sums;
   }
 
-  // For a ring that is not empty. A small batch waits for the blocks that do this, so the reads run an entry ahead.
-  __device__ __forceinline__ void apply(Tile& tile, uint32_t first_row, const Share<Config>& share,
-                                        PendingDecay& total) const {
-    tile.decay(share.keys_of(total.high), share.keys_of(total.low));
+  // The next tile of the true state, for a ring that is not empty. The entries are summed first, while the stored
+  // tile is on its way. A small batch waits for the blocks that do this, so the reads run an entry ahead.
+  __device__ __forceinline__ Tile take_true_tile(const TileQueue<Config>& tiles, int level, uint32_t first_row,
+                                                 const Share<Config>& share, PendingDecay& total) const {
+    Tile tile = {};
     Quad update = entry(0).update.quad(first_row);
     KeyVector key = share.keys_of(entry(0).key);
 #pragma unroll 3
@@ -94,17 +106,26 @@ class PendingUpdates {
       key = next_key;
     }
     tile.add_outer(update, key);
+    tile.finish();
+    const Tile stored = tiles.take(level, share, {ring_.spare_offset});
+    tile.add_decayed(stored, share.keys_of(total.high), share.keys_of(total.low));
+    tiles.release(level, {ring_.spare_offset});
+    return tile;
   }
 
-  __device__ __forceinline__ void append_key_and_decay(const Place& place, const Shared<Config>& shared) const {
+  // Of the heads that share a key, the first stores it. The others read only earlier entries, so none waits.
+  __device__ __forceinline__ void append_key_and_decay(const Place& place, const Shared<Config>& shared,
+                                                       uint32_t group) const {
     const uint32_t channel = threadIdx.x;
     if (channel >= kHeadDim) return;
-    append(ring_.keys, place, channel, shared.vector[kKey].at[channel]);
-    if (channel == 0 || decay_per_channel()) append(ring_.decays, place, channel, shared.decay.at[channel]);
+    if (!ring_.shares_keys || place.head == place.key_head * group)
+      append(ring_.keys, place.row, head_of_keys(place), channel, shared.vector[kKey].at[channel]);
+    if (channel == 0 || decay_per_channel())
+      append(ring_.decays, place.row, place.head, channel, shared.decay.at[channel]);
   }
 
   __device__ __forceinline__ void append_update(const Place& place, uint32_t row, float update) const {
-    append(ring_.updates, place, row, update);
+    append(ring_.updates, place.row, place.head, row, update);
   }
 
  private:
@@ -112,6 +133,10 @@ class PendingUpdates {
   int count_;  // as stored, so perhaps out of range
 
   __device__ __forceinline__ bool decay_per_channel() const { return ring_.decays.stride[3]; }
+
+  __device__ __forceinline__ uint32_t head_of_keys(const Place& place) const {
+    return ring_.shares_keys ? place.key_head : place.head;
+  }
 
   __device__ __forceinline__ int* stored_count(const Place& place) const {
     return reinterpret_cast<int*>(ring_.fill.at(place.row, place.head));
@@ -133,8 +158,9 @@ class PendingUpdates {
     total.low.at[channel] = carry.low;
   }
 
-  __device__ __forceinline__ void append(const auto& values, const Place& place, uint32_t channel, float x) const {
-    *reinterpret_cast<float*>(values.at(place.row, place.head, count(), channel)) = x;
+  __device__ __forceinline__ void append(const auto& values, uint32_t row, uint32_t head, uint32_t channel,
+                                         float x) const {
+    *reinterpret_cast<float*>(values.at(row, head, count(), channel)) = x;
   }
 };
 

@@ -49,11 +49,12 @@ __device__ __forceinline__ void step_tiles(const typename Config::Params& params
   for (int level = 0; level < Config::kDepth; ++level) {
     const uint32_t first_row = (first_tile<Config>(place) + level) * kTileRows + share.row, row = first_row + share.own;
     const float value = shared.vector[kValue].at[row];
-    Tile tile = tiles.take(level, share);
+    Tile tile;
     if constexpr (Config::kRing) {
-      tiles.release(level);
-      pending.apply(tile, first_row, share, shared.ring.decay);
+      tile = pending.take_true_tile(tiles, level, first_row, share, shared.ring.decay);
       load_vectors();  // only now, since the entries need their registers
+    } else {
+      tile = tiles.take(level, share);
     }
     tile.decay(decay);
     const float2 products = tile.row_products(key, query, share, shared, level);
@@ -96,7 +97,7 @@ __device__ __forceinline__ void defer_step(const typename Config::Params& params
   // The queue is full again and its next tile still on the way, which hides this work.
   const float key_dot_query = warp_dot(shared.vector[kKey].quad(), shared.vector[kQuery].quad());
   pending.store_count(place, pending.count() + 1);
-  pending.append_key_and_decay(place, shared);
+  pending.append_key_and_decay(place, shared, params.group);
   pending.publish_overlaps(place, shared);
   __syncthreads();
   const uint32_t row = threadIdx.x % kGroupThreads;

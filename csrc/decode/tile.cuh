@@ -84,12 +84,17 @@ struct Tile {
   }
 
   // By factors that are each the sum of two floats.
-  __device__ __forceinline__ void decay(const KeyVector& high, const KeyVector& low) {
-    for_each([&](int i, int j) { at[i][j] = fmaf(at[i][j], high[j], __fmul_rn(at[i][j], low[j])); });
+  __device__ __forceinline__ void add_decayed(const Tile& other, const KeyVector& high, const KeyVector& low) {
+    for_each([&](int i, int j) { at[i][j] = fmaf(other.at[i][j], high[j], fmaf(other.at[i][j], low[j], at[i][j])); });
   }
 
   __device__ __forceinline__ void add_outer(const Quad& update, const KeyVector& key) {
     for_each([&](int i, int j) { at[i][j] = fmaf(update.at[i], key[j], at[i][j]); });
+  }
+
+  // Keeps the compiler from moving the work so far behind a later wait.
+  __device__ __forceinline__ void finish() {
+    for_each([&](int i, int j) { asm volatile("" : "+f"(at[i][j])); });
   }
 
   // The share of this thread's keys in (S k, S q).

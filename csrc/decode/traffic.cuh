@@ -13,30 +13,44 @@ __device__ __forceinline__ uint64_t line_pitch(const Operand<Config::kUsual, 3>&
   return Config::kUsual ? kHeadDim * sizeof(typename Config::Stored) : pool.stride[2];
 }
 
-// Aligned, since a copy to shared memory that starts in the middle of a sector reads each sector from L2 twice.
+// A copy to shared memory that starts in the middle of a sector reads each sector from L2 twice.
+constexpr int kSharedAlignment = 128;
+
 __device__ __forceinline__ char* dynamic_shared() {
-  extern __shared__ __align__(128) uint4 memory[];
+  extern __shared__ __align__(kSharedAlignment) uint4 memory[];
   return reinterpret_cast<char*>(memory);
 }
 
-// The tiles of a warpgroup, in order. It keeps up to 32 KiB in flight, at the start of the dynamic shared memory.
+// The tiles of a warpgroup, in order. It keeps up to 32 KiB in flight, at the start of the dynamic shared memory, and
+// another tile if it is lent a spare stage.
 template <typename Config>
 class TileQueue {
   static constexpr int kElementBytes = sizeof(typename Config::Stored);
   static constexpr int kStages = std::min(Config::kDepth, 8 / kElementBytes);
-  // A ring's entries cannot be asked for until their count has come, and arrive after all that was asked for earlier.
-  // So only 16 KiB go before them, which keep the memory busy meanwhile.
-  static constexpr int kFirstStages = Config::kRing ? std::min(kStages, 4 / kElementBytes) : kStages;
   static constexpr int kLines = (Config::kKeysLast ? kTileRows : kHeadDim) / kGroupWarps;  // of a warp
   static constexpr int kLineBytes = (Config::kKeysLast ? kHeadDim : kTileRows) * kElementBytes;
   static constexpr int kStageBytes = kLines * kLineBytes;
   static constexpr int kLinePieces = kLineBytes / sizeof(uint4);
+  // In one copy a warpgroup asks for 2 KiB.
+  static constexpr int kCopyLines = 32 / kLinePieces, kStageCopies = kLines / kCopyLines;
+  static constexpr int kCopies = kStages * kStageCopies;
+  // A ring's entries cannot be asked for until their count has come, and they queue behind what any block has asked
+  // for. So just enough to keep the memory busy goes before them, and behind them until they are there.
+  static constexpr int kCopiesBefore = Config::kRing ? std::min(kCopies, 8) : kCopies;
+  static constexpr int kCopiesMeanwhile = std::min(kCopies, kCopiesBefore + 4);
   // Other blocks have the rest of a v-last line, and memory is faster if the first of them fetches more than its own
   // part. That undoes what a streaming launch gains, so only the others do it.
   static constexpr bool kSharesLines = !Config::kKeysLast && !Config::kWholeHead;
 
  public:
   static constexpr int kBytes = Config::kGroups * kGroupWarps * kStages * kStageBytes;
+  static constexpr int kSpareBytes = Config::kRing && kStages < Config::kDepth ? kBytes / kStages : 0;
+
+  struct Spare {
+    int offset;  // in the dynamic shared memory, or 0 for none
+
+    __device__ __forceinline__ explicit operator bool() const { return kSpareBytes && offset; }
+  };
 
   __device__ __forceinline__ TileQueue(const typename Config::Params& params, const Place& place)
       : pitch_(line_pitch<Config>(params.initial.pool)), is_wide_(params.policy == ptx::CachePolicy::kEvictNormal) {
@@ -47,37 +61,39 @@ class TileQueue {
 
   __device__ __forceinline__ void start(const typename Config::Params& params, const Place& place) {
     source_ = ptx::advance(source_, place.row, params.initial.pool.stride[0]);
-#pragma unroll
-    for (int level = 0; level < kFirstStages; ++level) {
-      request(level, place.is_live);
-      ptx::commit_copies();
-    }
+    fill<0, kCopiesBefore>(place.is_live);
   }
 
-  // With a ring. Fills the other stages, and waits for the copies that were started before them.
+  // With a ring. Waits for the copies that were started since `start`, and fills the rest of the stages.
   __device__ __forceinline__ void fill_behind_entries() const {
     ptx::commit_copies();
-#pragma unroll
-    for (int level = kFirstStages; level < kStages; ++level) {
-      request(level, true);
-      ptx::commit_copies();
-    }
-    ptx::wait_for_copy_groups<kStages - kFirstStages>();
+    fill<kCopiesBefore, kCopiesMeanwhile>(true);
+    ptx::wait_for_copy_groups<kCopiesMeanwhile / kStageCopies - kCopiesBefore / kStageCopies>();
+    fill<kCopiesMeanwhile, kCopies>(true);
   }
 
-  __device__ __forceinline__ Tile take(int level, const Share<Config>& share) const {
-    ptx::wait_for_copy_groups<kStages - 1>();
+  // After that. Each `take` and `release` is then given the same spare stage.
+  __device__ __forceinline__ void fill_spare(Spare spare) const {
+    if (!spare) return;
+    request(kStages, spare);
+    ptx::commit_copies();
+  }
+
+  __device__ __forceinline__ Tile take(int level, const Share<Config>& share, Spare spare = {}) const {
+    if (spare) ptx::wait_for_copy_groups<kStages>();
+    else ptx::wait_for_copy_groups<kStages - 1>();
     __syncwarp();
     const uint32_t row = Config::kKeysLast ? share.row % kLines : share.row;
     const uint32_t key = Config::kKeysLast ? share.key : share.key % kLines;
-    return Runs<Config>::load(stage(level) + Runs<Config>::offset(row, key, kLineBytes), kLineBytes);
+    return Runs<Config>::load(stage(level, spare) + Runs<Config>::offset(row, key, kLineBytes), kLineBytes);
   }
 
   // Once after each `take`. Even an empty group is committed, so that `take` always waits for the same count.
-  __device__ __forceinline__ void release(int level) const {
+  __device__ __forceinline__ void release(int level, Spare spare = {}) const {
     if constexpr (kStages < Config::kDepth) {
       __syncwarp();
-      if (level + kStages < Config::kDepth) request(level + kStages, true);
+      const int next = level + kStages + bool{spare};
+      if (next < Config::kDepth) request(next, spare);
     }
     if constexpr (Config::kDepth > 1) ptx::commit_copies();
   }
@@ -89,15 +105,29 @@ class TileQueue {
 
   __device__ __forceinline__ uint64_t tile_pitch() const { return Runs<Config>::offset(kTileRows, 0, pitch_); }
 
-  __device__ __forceinline__ static char* stage(uint32_t level) {
-    return dynamic_shared() + (threadIdx.x / 32 * kStages + level % kStages) * kStageBytes;
+  __device__ __forceinline__ static char* stage(uint32_t level, Spare spare) {
+    if (spare && level == kStages) return dynamic_shared() + spare.offset + threadIdx.x / 32 * kStageBytes;
+    const uint32_t turn = spare && level > kStages ? level - 1 : level;
+    return dynamic_shared() + (threadIdx.x / 32 * kStages + turn % kStages) * kStageBytes;
   }
 
-  __device__ __forceinline__ void request(uint32_t level, bool exists) const {
-    uint4* pieces = reinterpret_cast<uint4*>(stage(level)) + lane_index();
+  // Some of the copies that first fill the stages. Each stage that is complete becomes a group.
+  template <int kFirst, int kEnd>
+  __device__ __forceinline__ void fill(bool exists) const {
+#pragma unroll
+    for (int level = kFirst / kStageCopies; level * kStageCopies < kEnd; ++level) {
+      const int first = kFirst - level * kStageCopies, end = kEnd - level * kStageCopies;
+      request(level, {}, exists, first > 0 ? first : 0, end < kStageCopies ? end : kStageCopies);
+      if (end >= kStageCopies) ptx::commit_copies();
+    }
+  }
+
+  __device__ __forceinline__ void request(uint32_t level, Spare spare, bool exists = true, int first = 0,
+                                          int end = kStageCopies) const {
+    uint4* pieces = reinterpret_cast<uint4*>(stage(level, spare)) + lane_index();
     const char* from = source_ + level * tile_pitch();
 #pragma unroll
-    for (int line = 0; line < kLines; line += 32 / kLinePieces) {
+    for (int line = first * kCopyLines; line < end * kCopyLines; line += kCopyLines) {
       if constexpr (kSharesLines)
         ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_, is_wide_);
       else ptx::start_copy_if(exists, pieces[line * kLinePieces], from + line * pitch_);

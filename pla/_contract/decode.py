@@ -119,7 +119,7 @@ def check_decode(
         if ring is not None:
             if final_state is not None or final_slots is not None:
                 raise ValueError("ring: expected an update in place, got final_state or final_slots with it")
-            _check_ring(ring, state, rule)
+            _check_ring(ring, state, rule, q.shape[1])
         verdict = Verdict(q.shape[1], len(state), (requests, value_heads, value_dim), check_scale(scale, key_dim))
         if out is not None:
             check_out(out, verdict.out_shape, v)
@@ -174,7 +174,7 @@ def check_layer_step(
         if norm is not None:
             check_norm(norm, (requests, value_heads, value_dim), device)
         if ring is not None:
-            _check_ring(ring, state, rule)
+            _check_ring(ring, state, rule, heads)
         verdict = Verdict(heads, rows, (requests, value_heads, value_dim), check_scale(scale, key_dim))
         if out is not None:
             check_out(out, verdict.out_shape, x)
@@ -192,7 +192,7 @@ def check_layer_step(
 def check_flush(state: Tensor, ring: UpdateRing, *, slots: Tensor | None, slot_zero_is_padding: bool) -> FlushCall:
     rows, *_ = check_state(state, None)
     check_writable("state", state)
-    _check_ring(ring, state, None)
+    _check_ring(ring, state, None, None)
     check_flag("slot_zero_is_padding", slot_zero_is_padding)
     count = rows if slots is None else check_tensor("slots", slots, ("N",), INDEX_DTYPES, state.device).shape[0]
     return FlushCall(state, ring, Rows(state, slots, int(slot_zero_is_padding), rows), count)
@@ -224,12 +224,17 @@ def check_norm(norm: GatedNorm, out_shape: tuple[int, int, int], device: torch.d
         raise ValueError(f"norm.activation: expected 'silu' or 'sigmoid', got {norm.activation!r}")
 
 
-def _check_ring(ring: UpdateRing, state: Tensor, rule: Rule | None) -> None:
+def _check_ring(ring: UpdateRing, state: Tensor, rule: Rule | None, key_heads: int | None) -> None:
+    """A flush knows neither the rule nor the key heads."""
     if not isinstance(ring, UpdateRing):
         raise TypeError(f"ring: expected an UpdateRing, got {type(ring).__name__}")
     rows, heads, value_dim, key_dim = state.shape
     dtypes, device = (torch.float64 if state.dtype is torch.float64 else torch.float32,), state.device
-    capacity = check_tensor("ring.keys", ring.keys, (rows, heads, "L", key_dim), dtypes, device).shape[2]
+    _, stored, capacity, _ = check_tensor("ring.keys", ring.keys, (rows, "H or HV", "L", key_dim), dtypes, device).shape
+    if key_heads is None and (stored == 0 or heads % stored):
+        raise ValueError(f"ring.keys: expected a number of heads that divides HV = {heads}, got {stored}")
+    if key_heads is not None and stored not in (key_heads, heads):
+        raise ValueError(f"ring.keys: expected H = {key_heads} or HV = {heads} heads, got {stored}")
     if not 1 <= capacity <= MAX_RING_CAPACITY:
         raise ValueError(f"ring.keys: expected 1 to {MAX_RING_CAPACITY} entries, got L = {capacity}")
     check_tensor("ring.updates", ring.updates, (rows, heads, capacity, value_dim), dtypes, device)

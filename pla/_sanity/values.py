@@ -51,9 +51,13 @@ def check_conv(conv: Conv, rows: Tensor) -> None:
 def check_ring(ring: UpdateRing, rows: Tensor) -> None:
     capacity = ring.keys.shape[2]
     _refuse("ring.fill", ring.fill, rows, lambda x: (x < 0) | (x > capacity), f"counts from 0 to L = {capacity}")
-    pending = torch.arange(capacity, device=rows.device) < ring.fill[rows][..., None]
-    for name, entries in (("ring.keys", ring.keys), ("ring.updates", ring.updates), ("ring.decays", ring.decays)):
-        check_finite(name, entries, rows, pending[..., None])
+    group = ring.fill.shape[1] // ring.keys.shape[1]
+    equal = f"equal counts for each {group} heads that share their keys"
+    _refuse("ring.fill", ring.fill, rows, lambda x: x != x[:, ::group].repeat_interleave(group, dim=1), equal)
+    pending = (torch.arange(capacity, device=rows.device) < ring.fill[rows][..., None])[..., None]
+    check_finite("ring.keys", ring.keys, rows, pending[:, ::group])
+    check_finite("ring.updates", ring.updates, rows, pending)
+    check_finite("ring.decays", ring.decays, rows, pending)
 
 
 def _refuse(

@@ -57,6 +57,7 @@ def _true_state(pool: Tensor, ring: UpdateRing, rows: Tensor) -> Tensor:
     state = pool[rows].double()
     for entry in range(ring.keys.shape[2]):
         k, u, decay = (x[rows, :, entry].double() for x in (ring.keys, ring.updates, ring.decays))
+        k = k.repeat_interleave(pool.shape[1] // k.shape[1], dim=1)
         pending = rearrange(ring.fill[rows] > entry, "n h -> n h 1 1")
         state = torch.where(pending, state * decay[:, :, None] + einsum(u, k, "n h v, n h k -> n h v k"), state)
     return state
@@ -67,7 +68,8 @@ def _append_or_write(pool: Tensor, ring: UpdateRing, rows: Tensor, state: Tensor
     full = fill >= ring.keys.shape[2]
     n, head = full.nonzero(as_tuple=True)
     pool[rows[n], head] = state[n, head].to(pool.dtype)
-    n, head = (~full).nonzero(as_tuple=True)
     for entries, new in zip((ring.keys, ring.updates, ring.decays), entry, strict=True):
-        entries[rows[n], head, fill[n, head]] = new[n, head].to(entries.dtype)
+        group = pool.shape[1] // entries.shape[1]  # of heads that share an entry, which the first of them writes
+        n, head = (~full[:, ::group]).nonzero(as_tuple=True)
+        entries[rows[n], head, fill[n, head * group]] = new[n, head * group].to(entries.dtype)
     ring.fill[rows] = torch.where(full, 0, fill + 1)

@@ -1,9 +1,10 @@
 """The decode grids: who takes part in each, and the targets that it is to show."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +33,6 @@ Contenders = Mapping[str, Contender[DecodeInputs]]
 
 _HEADS = {"gdn": (Heads(16, 32), Heads(2, 8)), "kda": (Heads(12, 12), Heads(96, 96))}
 _BATCHES = (1, 8, 32, 128, 256)
-_RING_CAPACITY = 7
 _HOST_LIMIT_US = 25.0
 _HOST_LIMITED = {"decode": ("cuda", "cuda-original"), "layer": ("cuda",)}
 # That chain rounds to bf16 between its stages, and its norm magnifies the error of a head whose output is near zero.
@@ -40,37 +40,49 @@ _UNFUSED_LIMIT = 0.05
 _NO_LOSS = 0.99  # two timings of one graph can differ by this much
 
 
-def _mixed_counts(x: DecodeInputs) -> Tensor:
-    """The entries that each request's ring starts with, as when requests arrive at different times."""
-    order = torch.randperm(len(x.slots), generator=torch.Generator().manual_seed(0))
-    return order.to(x.slots.device) % (_RING_CAPACITY + 1)
+class _Ring(NamedTuple):
+    capacity: int
+    shares_keys: bool
+
+    @property
+    def cycle(self) -> int:
+        return self.capacity + 1
+
+    def mixed_counts(self, x: DecodeInputs) -> Tensor:
+        """The entries that each request's ring starts with, as when requests arrive at different times."""
+        order = torch.randperm(len(x.slots), generator=torch.Generator().manual_seed(0))
+        return order.to(x.slots.device) % self.cycle
+
+    def make(self, x: DecodeInputs, pool: Tensor, mixed: bool) -> UpdateRing:
+        key_heads = x.heads.qk if self.shares_keys else None
+        ring = UpdateRing.for_pool(pool, x.problem.rule, self.capacity, key_heads=key_heads)
+        if mixed:  # with entries that change nothing
+            ring.keys.zero_()
+            ring.updates.zero_()
+            ring.decays.fill_(1)
+            ring.fill[1:] = self.mixed_counts(x)[:, None]
+        return ring
 
 
-def _make_ring(x: DecodeInputs, pool: Tensor, mixed: bool) -> UpdateRing:
-    ring = UpdateRing.for_pool(pool, x.problem.rule, _RING_CAPACITY)
-    if mixed:  # with entries that change nothing
-        ring.keys.zero_()
-        ring.updates.zero_()
-        ring.decays.fill_(1)
-        ring.fill[1:] = _mixed_counts(x)[:, None]
-    return ring
+_DEFAULT_RING = _Ring(7, shares_keys=False)
+_ADVISED_RINGS = {"gdn": _Ring(11, shares_keys=True), "kda": _DEFAULT_RING}
 
 
-def _make_mixed_judge(x: DecodeInputs) -> Judge:
+def _make_mixed_judge(ring: _Ring, x: DecodeInputs) -> Judge:
     """After a cycle, only the rings that started empty are so again. The others' states show in the output."""
-    written = _mixed_counts(x) == 0
+    written = ring.mixed_counts(x) == 0
     expected = solve(x)
     judge = judge_against(Result(expected.out, expected.state[written]))
     return lambda result: judge(Result(result.out, result.state[written]))
 
 
-def _bind_ours(x: DecodeInputs, keys_last: bool, ring: bool, mixed: bool, pdl: bool) -> Call:
+def _bind_ours(x: DecodeInputs, keys_last: bool, ring: _Ring | None, mixed: bool, pdl: bool) -> Call:
     pool, history = x.fresh_pool(keys_last), None
     if x.problem.layer:
         # Channels innermost, as vLLM keeps it.
         history = x.history.new_empty((len(pool), *x.history.mT.shape[1:])).mT
         history[1:] = x.history
-    updates = _make_ring(x, pool, mixed) if ring else None
+    updates = ring.make(x, pool, mixed) if ring else None
     step = bind_operator(pla.kernels, x, x.packed, pool, history, slots=x.slots, out=x.out, ring=updates, pdl=pdl)
     result = Result(x.out, pool[1:])
 
@@ -97,17 +109,17 @@ def _bind_original(x: DecodeInputs) -> Call:
     return call
 
 
-def _ours(*names: str) -> Contenders:
-    """A name is a back end, followed by any of -vlast, -ring, -ring-mixed and -pdl."""
+def _ours(*names: str, ring: _Ring | None = None) -> Contenders:
+    """A name is a back end, followed by labels. Those that change the call are -vlast, -mixed and -pdl."""
     contenders = {}
     for name in names:
         backend, *variants = name.split("-")
-        ring, mixed = "ring" in variants, "mixed" in variants
+        mixed = "mixed" in variants
         contenders[name] = Contender(
             partial(_bind_ours, keys_last="vlast" not in variants, ring=ring, mixed=mixed, pdl="pdl" in variants),
             context=partial(pla.kernels.use_backend, backend),
-            cycle=_RING_CAPACITY + 1 if ring else 1,
-            make_judge=_make_mixed_judge if mixed else None,
+            cycle=ring.cycle if ring else 1,
+            make_judge=partial(_make_mixed_judge, ring) if ring and mixed else None,
         )
     return contenders
 
@@ -183,9 +195,13 @@ def _layer(rule: Rule) -> Grid[DecodeInputs]:
 def _ring(rule: Rule) -> Grid[DecodeInputs]:
     plain = {**_ours("cuda"), **_plain_peers(rule)}
     targets = [Target("cuda-ring", list(plain), 1.45, first_batch=32), _no_loss_by_pdl("cuda-ring")]
-    contenders = {**_ours("cuda-ring", "cuda-ring-vlast", "cuda-ring-mixed", "cuda-ring-pdl", "triton-ring"), **plain}
+    ring = _ADVISED_RINGS[rule]
+    contenders = _ours("cuda-ring", "cuda-ring-vlast", "cuda-ring-mixed", "cuda-ring-pdl", "triton-ring", ring=ring)
+    if ring != _DEFAULT_RING:
+        contenders = {**contenders, **_ours("cuda-ring-default", ring=_DEFAULT_RING)}
     # The last step of a cycle brings the pool up to date.
-    return _grid("ring", Problem(rule, checked_steps=_RING_CAPACITY + 1), contenders, targets, first_batch=32)
+    problem = Problem(rule, checked_steps=math.lcm(ring.cycle, _DEFAULT_RING.cycle))
+    return _grid("ring", problem, {**contenders, **plain}, targets, first_batch=32)
 
 
 def _pdl() -> Grid[DecodeInputs]:

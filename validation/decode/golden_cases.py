@@ -23,5 +23,6 @@ def golden_cases(base: Step) -> Iterator[Case]:
     recipes = {"ordinary": wide, "narrow-ring": narrow}
     if base.leads and not base.layer:
         recipes["ring"] = wide.with_ring(fills=(7, 3))
+        recipes["narrow-shared-keys"] = narrow.but(shares_keys=True)
     for name, recipe in recipes.items():
         yield case(f"golden/{name}", recipe.but(without("out")), size=Size.TINY, golden=True)

@@ -82,7 +82,8 @@ def _newest_entries(ring: UpdateRing) -> dict[str, Tensor]:
 
 
 def last_entry(entries: Tensor, fill: Tensor) -> Tensor:
-    """`[N, HV, width]` of `[N, HV, L, width]`."""
+    """`[N, HV, width]` of `[N, H or HV, L, width]`."""
+    entries = entries.repeat_interleave(fill.shape[1] // entries.shape[1], dim=1)
     position = (fill.long() - 1).clamp(min=0)[:, :, None, None]
     return entries.gather(2, position.expand(-1, -1, 1, entries.shape[3]))[:, :, 0]
 
@@ -107,4 +108,7 @@ def writes(arguments: Arguments) -> list[Region]:
     n, head = full.nonzero(as_tuple=True)
     regions += [Region("ring.fill", rows), Region("state", (rows[n], head))]
     n, head = (~full).nonzero(as_tuple=True)
-    return regions + [Region(name, (rows[n], head, fill[n, head])) for name in RING_ENTRIES]
+    sharers = (fill.shape[1] // ring.keys.shape[1], 1, 1)
+    return regions + [
+        Region(name, (rows[n], head // group, fill[n, head])) for name, group in zip(RING_ENTRIES, sharers, strict=True)
+    ]

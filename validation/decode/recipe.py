@@ -31,7 +31,8 @@ class Step(Recipe):
     layer: bool = False
     requests: int = 2  # unless `slots` says how many
     capacity: int | None = None  # of a ring
-    fills: Sequence[int] | None = None  # repeated over all heads of the pool. Default: from empty to full
+    fills: Sequence[int] | None = None  # repeated over all heads of the ring's keys. Default: from empty to full
+    shares_keys: bool = False  # the ring has H heads of them
 
     def ordinary(self, random: Random) -> Arguments:
         requests = self.requests if self.slots is None else len(self.slots)
@@ -39,7 +40,8 @@ class Step(Recipe):
         del arguments["cu_seqlens"]
         state = arguments["state"]
         if self.capacity is not None:
-            arguments["ring"] = _random_ring(random, state, self.rule, self.capacity, self.fills)
+            key_heads = arguments["k"].shape[1] if self.shares_keys else state.shape[1]
+            arguments["ring"] = _random_ring(random, state, self.rule, self.capacity, self.fills, key_heads)
         if self.layer:
             channels = sum(arguments.pop(name).flatten(1).shape[1] for name in "qkv")
             weight, gate = 1 + 0.25 * random.normal(self.dims[1]), random.normal(*arguments["out"].shape)
@@ -64,6 +66,10 @@ class Step(Recipe):
         """With three requests, whose heads cover the default fill counts."""
         return self.but(capacity=capacity, fills=fills, requests=3)
 
+    def with_shared_keys(self, fills: Sequence[int] | None = None) -> "Step":
+        """A ring that keeps a key once for each key head, and is as long as the docs advise for that."""
+        return self.with_ring(11, fills).but(shares_keys=True)
+
     def as_a_model_calls(self) -> "Step":
         """Raw bf16 projections in packed buffers, with heads of long and of short memory."""
         model = self.but(heads=(2, 8))
@@ -74,16 +80,19 @@ class Step(Recipe):
         return (model if self.rule == "lightning" else model.but(raw_qk)).but(side_by_side("q", "k", "v"))
 
 
-def _random_ring(random: Random, state: Tensor, rule: Rule, capacity: int, fills: Sequence[int] | None) -> UpdateRing:
+def _random_ring(
+    random: Random, state: Tensor, rule: Rule, capacity: int, fills: Sequence[int] | None, key_heads: int
+) -> UpdateRing:
     """The entries that are not in use hold NaN."""
     rows, heads, value_dim, key_dim = state.shape
-    counts = islice(cycle(fills or (capacity, 0, 1, capacity - 1, capacity // 2)), rows * heads)
-    fill = torch.tensor(list(counts), dtype=torch.int32, device=random.device).view(rows, heads)
+    counts = islice(cycle(fills or (capacity, 0, 1, capacity - 1, capacity // 2)), rows * key_heads)
+    fill = torch.tensor(list(counts), dtype=torch.int32, device=random.device).view(rows, key_heads)
+    fill = fill.repeat_interleave(heads // key_heads, dim=1)
     unused = torch.arange(capacity, device=random.device)[:, None] >= fill[:, :, None, None]
     keys, updates, decays = (
-        entries.masked_fill(unused, NAN)
+        entries.masked_fill(unused[:, :: heads // entries.shape[1]], NAN)
         for entries in (
-            normalize(random.normal(rows, heads, capacity, key_dim), dim=-1),
+            normalize(random.normal(rows, key_heads, capacity, key_dim), dim=-1),
             random.normal(rows, heads, capacity, value_dim),
             random.uniform(0.7, 1.0, rows, heads, capacity, key_dim if rule == "kda" else 1),
         )

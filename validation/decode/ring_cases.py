@@ -32,10 +32,13 @@ def stored_ring_cases(base: Step) -> Iterator[Case]:
     yield case("ring/slot-zero", ring.but(*null_row, slots=(1, 0, 2, 0), rows=3))
     yield case("ring/v-last-bf16", ring.but(V_LAST, pool_dtype=torch.bfloat16))
     yield case("ring/longest", base.with_ring(MAX_RING_CAPACITY))
+    shared = base.with_shared_keys(fills=range(12)).but(heads=(2, 6), requests=6)
+    yield case("ring/shared-keys", shared)
     if base.layer:
         return
     yield case("ring/spaced", ring.but(spaced(*RING_ENTRIES, "ring.fill")))
     if base.leads:
+        yield case("ring/shared-keys-spaced", shared.but(spaced(*RING_ENTRIES, "ring.fill")))
         yield case("ring/shortest", base.with_ring(1))
         yield case("ring/v-last", ring.but(V_LAST))
         yield case("ring/fp16-pool", ring.but(pool_dtype=torch.float16))
@@ -53,17 +56,22 @@ def ring_cases(base: Step) -> Iterator[Case]:
     if base.layer and base.leads:
         for group in (3, 8, 16):
             yield case(f"ring/group-{group}", ring.but(heads=(2, 2 * group)))
+        yield case("ring/shared-keys-group-16", base.with_shared_keys().but(heads=(2, 32)))
     if not base.layer:
         yield case("ring/repeated-key", ring.but(_repeat_the_key))
 
-    yield case("drift/20-steps", _timeline(base, 20), procedure=ring_beside_plain(3, graph=False))
-    yield case(
-        f"drift/{DRIFT_STEPS}-steps",
-        _timeline(base, DRIFT_STEPS),
-        procedure=ring_beside_plain(3, graph=True),
-        size=Size.LARGE,
-        memory_gib=4,
-    )
+    rings = {"": base.with_ring(fills=(0,))}
+    if base.leads:
+        rings["-shared-keys"] = base.with_shared_keys(fills=(0,))
+    for suffix, empty in rings.items():
+        yield case(f"drift/20-steps{suffix}", _timeline(empty, 20), procedure=ring_beside_plain(3, graph=False))
+        yield case(
+            f"drift/{DRIFT_STEPS}-steps{suffix}",
+            _timeline(empty, DRIFT_STEPS),
+            procedure=ring_beside_plain(3, graph=True),
+            size=Size.LARGE,
+            memory_gib=4,
+        )
 
 
 def _repeat_the_key(arguments: Arguments, random: Random) -> None:
@@ -74,7 +82,7 @@ def _repeat_the_key(arguments: Arguments, random: Random) -> None:
 def _timeline(base: Step, steps: int) -> Step:
     """Three requests that change places, with a memory of about 20,000 steps. One often rests, so the fills differ."""
     slots = [-1 if row == 2 and step % 4 == 0 else row for step in range(steps) for row in _rotated(step)]
-    timeline = base.with_ring(fills=(0,)).but(slots=slots, rows=3, heads=(2, 8))
+    timeline = base.but(slots=slots, rows=3, heads=(2, 8))
     if base.rule == "lightning":
         return timeline.but(scaled(g=0.001))
     timeline = timeline.but(raw_gates(a_log=-9.0), gate_dtype=torch.bfloat16)

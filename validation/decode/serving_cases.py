@@ -12,7 +12,7 @@ from validation.decode.recipe import Step, case, nan_requests
 from validation.decode.requests import RING_ENTRIES
 from validation.decode.timelines import steps_between_prefills
 from validation.harness.definitions import Case, Size
-from validation.harness.layouts import cast, side_by_side, transposed
+from validation.harness.layouts import cast, misaligned, side_by_side, transposed
 from validation.metrics import PREFILL_LIMIT
 from validation.prefill.options import final_state, without
 
@@ -72,6 +72,8 @@ def _models(base: Step) -> Iterator[Case]:
     if base.leads:
         ring = model.with_ring().but(requests=129)
         yield case("serving/races-with-a-ring", ring, procedure="races", size=LARGE, memory_gib=2)
+        shared = model.with_shared_keys().but(requests=32)  # few enough that `cuda` gives their blocks a spare stage
+        yield case("serving/races-with-shared-keys", shared, procedure="races", size=LARGE, memory_gib=2)
     if base.leads and base.layer:
         crowd = base.but(heads=(2, 32), requests=33)
         yield case("serving/races-in-a-group-of-16", crowd, procedure="races", size=LARGE, memory_gib=2)
@@ -115,6 +117,9 @@ def _invariance(base: Step) -> Iterator[Case]:
     pools.append(padded.but(V_LAST, dtype=torch.float16, pool_dtype=torch.float16))
     pools += [padded.but(V_LAST, pool_dtype=torch.bfloat16), padded.but(V_LAST, dtype=torch.float16)]
     configured = {"pools": pools, "rings": [recipe.with_ring() for recipe in pools[:3]]}
+    configured["shared-keys"] = [recipe.with_shared_keys() for recipe in pools[:3]]
+    # Each of these alone rules out a wide copy.
+    configured["misaligned-rings"] = [padded.with_ring().but(misaligned(name)) for name in RING_ENTRIES]
     if base.leads and base.layer:
         grouped = [padded.but(CHANNELS_LAST, heads=(2, 2 * group)) for group in GROUPS]
         configured["groups"] = [*grouped, *(recipe.but(V_LAST) for recipe in grouped)]

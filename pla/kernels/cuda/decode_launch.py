@@ -42,7 +42,10 @@ _NUMBERS = abi.layout(
     **dict.fromkeys((*DecodeConfig._fields, "pdl", "multiprocessors"), "q"),
 )
 _RING = abi.layout(
-    **dict.fromkeys(("keys", "updates", "decays"), abi.view_layout(4)), fill=abi.view_layout(2), capacity="q"
+    **dict.fromkeys(("keys", "updates", "decays"), abi.view_layout(4)),
+    fill=abi.view_layout(2),
+    capacity="q",
+    shares_keys="q",
 )
 _LAYER = abi.layout(
     conv_weight=abi.view_layout(2),
@@ -138,8 +141,8 @@ def step_arguments(call: DecodeCall, config: DecodeConfig, pdl: bool) -> bytes:
 
 
 def _flush_arguments(call: FlushCall) -> bytes:
-    rows, value_heads = abi.rows(call.rows), call.state.shape[1]
-    numbers = dict.fromkeys(_NUMBERS, 0) | {"requests": call.count, "heads": value_heads, "value_heads": value_heads}
+    rows, heads, value_heads = abi.rows(call.rows), call.ring.keys.shape[1], call.state.shape[1]
+    numbers = dict.fromkeys(_NUMBERS, 0) | {"requests": call.count, "heads": heads, "value_heads": value_heads}
     return _pack_common(*rows, *rows, *[0] * len(_STEP), *numbers.values()) + _ring_arguments(call.ring) + _NO_LAYER
 
 
@@ -169,6 +172,6 @@ def _layer_arguments(layer: Layer) -> bytes:
 
 def _ring_arguments(ring: UpdateRing) -> bytes:
     *decays, channel_stride = abi.view(ring.decays, 4)
-    _, _, capacity, width = ring.decays.shape
+    _, value_heads, capacity, width = ring.decays.shape
     vectors = (*abi.view(ring.keys, 4), *abi.view(ring.updates, 4), *decays, channel_stride if width > 1 else 0)
-    return _pack_ring(*vectors, *abi.view(ring.fill, 2), capacity)
+    return _pack_ring(*vectors, *abi.view(ring.fill, 2), capacity, ring.keys.shape[1] < value_heads)

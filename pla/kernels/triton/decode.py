@@ -33,7 +33,7 @@ def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     do_not_specialize=[
         "g_request_stride", "g_head_stride", "g_channel_stride", "beta_request_stride", "beta_head_stride",
         "slots_stride", "first_row", "stop_row", "final_slots_stride", "final_first_row", "final_stop_row",
-        "capacity", "group", "value_heads",
+        "capacity", "key_sharers", "group", "value_heads",
     ],
     do_not_specialize_on_alignment=[
         "q", "k", "v", "out", "g", "beta", "a_log", "dt_bias", "slots", "final_slots", "ring_fill",
@@ -75,7 +75,7 @@ def decode_kernel(
     final_slots_stride: tl.int64,
     final_first_row: tl.int64,
     final_stop_row: tl.int64,
-    ring_keys: tl.tensor,  # [slots, HV, L, K] or None, like the rest of the ring
+    ring_keys: tl.tensor,  # [slots, H or HV, L, K] or None, like the rest of the ring
     ring_updates: tl.tensor,  # [slots, HV, L, V]
     ring_decays: tl.tensor,  # [slots, HV, L, K or 1]
     ring_fill: tl.tensor,  # [slots, HV]
@@ -84,6 +84,7 @@ def decode_kernel(
     decays_strides: tl.tuple,
     fill_strides: tl.tuple,
     capacity: tl.tensor,
+    key_sharers: tl.tensor,  # the heads for each of `ring_keys`
     norm_weight: tl.tensor,  # [V] or None
     norm_gate: tl.tensor,  # [N, HV, V]
     norm_gate_strides: tl.tuple,
@@ -145,7 +146,7 @@ def decode_kernel(
             pending = tl.minimum(tl.maximum(tl.load(fill), 0), capacity)
             writes_state = pending == capacity
             free_entry = pending.to(tl.int64)
-            keys = head_tile(ring_keys, keys_strides, row, head, 0, channel)
+            keys = head_tile(ring_keys, keys_strides, row, head // key_sharers, 0, channel)
             decays = head_tile(ring_decays, decays_strides, row, head, 0, channel if CHANNEL_DECAY else 0)
         if norm_weight is not None:
             gates = _load(_head_vector(norm_gate, norm_gate_strides, n, head, out_value), in_outputs)
@@ -176,7 +177,7 @@ def decode_kernel(
 
         if ring_fill is not None:
             if pending < capacity:
-                tl.store(keys + free_entry * keys_strides[2], key, mask=in_keys)
+                tl.store(keys + free_entry * keys_strides[2], key, mask=in_keys & (head % key_sharers == 0))
                 tl.store(decays + free_entry * decays_strides[2], decay, mask=in_keys if CHANNEL_DECAY else None)
             tl.debug_barrier()  # every warp has read the count
             tl.store(fill, tl.where(writes_state, 0, pending + 1))

@@ -49,7 +49,7 @@ def replay(
 
 
 @triton.jit(
-    do_not_specialize=["slots_stride", "first_row", "stop_row", "value_heads", "capacity"],
+    do_not_specialize=["slots_stride", "first_row", "stop_row", "value_heads", "capacity", "key_sharers"],
     do_not_specialize_on_alignment=["slots", "ring_fill"],
 )
 def flush_kernel(
@@ -59,7 +59,7 @@ def flush_kernel(
     slots_stride: tl.int64,
     first_row: tl.int64,
     stop_row: tl.int64,
-    ring_keys: tl.tensor,  # [slots, HV, L, K]
+    ring_keys: tl.tensor,  # [slots, H or HV, L, K]
     ring_updates: tl.tensor,  # [slots, HV, L, V]
     ring_decays: tl.tensor,  # [slots, HV, L, K or 1]
     ring_fill: tl.tensor,  # [slots, HV]
@@ -68,6 +68,7 @@ def flush_kernel(
     decays_strides: tl.tuple,
     fill_strides: tl.tuple,
     capacity: tl.tensor,
+    key_sharers: tl.tensor,  # the heads for each of `ring_keys`
     value_heads: tl.tensor,
     CHANNEL_DECAY: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -84,7 +85,7 @@ def flush_kernel(
     if pending > 0:
         channel = tl.arange(0, KEY_BLOCK)[None, :].to(tl.int64)
         in_keys = channel < KEY_DIM
-        keys = head_tile(ring_keys, keys_strides, row, head, 0, channel)
+        keys = head_tile(ring_keys, keys_strides, row, head // key_sharers, 0, channel)
         decays = head_tile(ring_decays, decays_strides, row, head, 0, channel if CHANNEL_DECAY else 0)
         for first_value in range(0, VALUE_DIM, VALUE_BLOCK):
             value = (first_value + tl.arange(0, VALUE_BLOCK))[:, None].to(tl.int64)

@@ -267,9 +267,10 @@ def _records(records: Records | None) -> Arguments:
 
 def _ring(ring: UpdateRing | None) -> Arguments:
     if ring is None:
-        return (None,) * 9
+        return (None,) * 10
     keys, updates, decays, fill = ring.keys, ring.updates, ring.decays, ring.fill
-    return keys, updates, decays, fill, keys.stride(), updates.stride(), decays.stride(), fill.stride(), keys.shape[2]
+    strides = (keys.stride(), updates.stride(), decays.stride(), fill.stride())
+    return keys, updates, decays, fill, *strides, keys.shape[2], fill.shape[1] // keys.shape[1]
 
 
 def _norm(norm: GatedNorm | None) -> Arguments:
