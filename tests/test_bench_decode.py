@@ -99,8 +99,8 @@ def test_a_ring_is_timed_over_a_whole_cycle(bench, backend, gpu, grid, name, hea
 
 def test_mixed_rings_write_an_equal_share_in_every_step(bench, backend, gpu):
     gpu.l2_bytes = 1
-    backend.cost = lambda call: float((call.ring.fill == 7).sum()) ** 2
-    status, cells = bench("kda_ring", "cuda-ring-mixed", batch="16", heads="1")
+    backend.cost = lambda call: float((call.ring.fill[:, 0] == 11).sum()) ** 2
+    status, cells = bench("gdn_ring", "cuda-ring-mixed", batch="24")
     assert (status, cells["cuda-ring-mixed"].time_us) == (0, 2**2)
 
 

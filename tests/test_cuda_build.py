@@ -112,6 +112,16 @@ def test_an_early_decode_launch_is_spread_evenly_and_prefetches_within_bounds(nv
     check_claims(nvcc, tmp_path / "early.cu", "decode/early_start.cuh", claims)
 
 
+def test_blocks_fit_at_once_up_to_the_places_that_their_shared_memory_leaves(nvcc, tmp_path):
+    def fits(blocks, shared_bytes, cluster_size=1):
+        return f"pla::decode::all_fit_at_once({blocks}, {shared_bytes}, {cluster_size}, 132)"
+
+    third = 75 * 1024  # with the driver's KiB
+    claims = [fits(396, third), f"!{fits(397, third)}", f"!{fits(396, third + 1)}", fits(396, third, 2)]
+    claims += [fits(264, third, 4), f"!{fits(265, third, 4)}"]
+    check_claims(nvcc, tmp_path / "fit.cu", "decode/early_start.cuh", claims)
+
+
 def test_inline_assembly_lives_only_in_ptx():
     sources = [path for path in build.source_dir().rglob("*.*") if re.search(r"\basm\b", path.read_text())]
     assert {path.parent.name for path in sources} == {"ptx"}

@@ -30,7 +30,7 @@
 
 namespace pla::decode {
 
-// The fewest with which a thread does not spill, or more where shared memory limits the blocks anyway.
+// The fewest with which a thread does not spill, or more for a ring, whose shared memory limits its blocks.
 template <typename Config>
 constexpr int registers() {
   if (!Config::kUsual) return Config::kLayer ? 255 : 128;
@@ -96,6 +96,8 @@ __global__ __launch_bounds__(Config::kThreads) void flush_kernel(
   }
 }
 
+inline bool is_flush(const DecodeArguments& call) { return !call.q.data; }
+
 // A cluster has as many of a group's heads as divide it and fit, and each block takes the rest in turn.
 inline int heads_in_cluster(int group, int blocks_per_head) {
   constexpr int kMaxCluster = 8;
@@ -104,7 +106,7 @@ inline int heads_in_cluster(int group, int blocks_per_head) {
   return heads;
 }
 
-// A step that writes its ring is slow to take its tiles. Another stage keeps its loads ahead, but is not worth a
+// A step that empties its ring is slow to take its tiles. Another stage keeps its loads ahead, but is not worth a
 // second round of blocks.
 template <typename Config>
 void lend_spare_stage(typename Config::Params& params, int& dynamic_bytes, int64_t blocks, int cluster_size,
@@ -133,7 +135,7 @@ const char* launch(const DecodeArguments& call, typename Config::Params& params,
   const int64_t blocks = int64_t{call.requests} * call.heads * blocks_per_key_head;
   int dynamic_bytes = kTileBytes + call.ring.capacity * params.ring.entry_bytes;
   if constexpr (Config::kRing) {
-    if (call.q.data) lend_spare_stage<Config>(params, dynamic_bytes, blocks, cluster_size, call.multiprocessors);
+    if (!is_flush(call)) lend_spare_stage<Config>(params, dynamic_bytes, blocks, cluster_size, call.multiprocessors);
   }
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
@@ -205,8 +207,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
                                                                          cudaStream_t stream) {
   using namespace pla::decode;
   if (call->requests == 0) return nullptr;
-  const bool is_flush = !call->q.data;
-  if (!is_flush && is_usual(*call)) {
+  if (!is_flush(*call) && is_usual(*call)) {
     Converter<true> convert;
     Params<true> params = make_params(*call, convert);
     if (convert.all_fit) return launch_step(*call, params, stream);
@@ -215,7 +216,7 @@ extern "C" __attribute__((visibility("default"))) const char* pla_launch(const p
   Params<false> params = make_params(*call, convert);
 #if !PLA_LAYER
   using Flush = Built<false, 1, 4, true>;
-  if (is_flush) return launch<Flush, flush_kernel<Flush>>(*call, params, stream);
+  if (is_flush(*call)) return launch<Flush, flush_kernel<Flush>>(*call, params, stream);
 #endif
   return launch_step(*call, params, stream);
 }

@@ -40,7 +40,7 @@ class PendingUpdates {
   // entries, with D_i k_i for their keys.
   __device__ __forceinline__ void load_entries(const Place& place, const TileQueue<Config>& tiles,
                                                PendingDecay& total) const {
-    // A warp copies its own 32 channels, of as many entries at a time as a lane takes channels.
+    // A warp copies its own 32 channels, of four entries at a time in the usual form.
     constexpr int kWidth = Config::kUsual ? kLaneChannels : 1, kEntryLanes = 32 / kWidth;
     const uint32_t channel = threadIdx.x % kGroupThreads, decay_index = decay_per_channel() ? channel : channel / 32;
     const uint32_t lane = lane_index(), first = channel - lane + lane % kEntryLanes * kWidth;

@@ -94,7 +94,7 @@ struct Tile {
 
   // Keeps the compiler from moving the work so far behind a later wait.
   __device__ __forceinline__ void finish() {
-    for_each([&](int i, int j) { asm volatile("" : "+f"(at[i][j])); });
+    for_each([&](int i, int j) { at[i][j] = ptx::opaque(at[i][j]); });
   }
 
   // The share of this thread's keys in (S k, S q).

@@ -72,7 +72,7 @@ class TileQueue {
     fill<kCopiesMeanwhile, kCopies>(true);
   }
 
-  // After that. Each `take` and `release` is then given the same spare stage.
+  // After `fill_behind_entries`, in a step that writes. It then passes the same stage to each `take` and `release`.
   __device__ __forceinline__ void fill_spare(Spare spare) const {
     if (!spare) return;
     request(kStages, spare);
@@ -106,6 +106,7 @@ class TileQueue {
   __device__ __forceinline__ uint64_t tile_pitch() const { return Runs<Config>::offset(kTileRows, 0, pitch_); }
 
   __device__ __forceinline__ static char* stage(uint32_t level, Spare spare) {
+    static_assert(Config::kDepth <= 2 * kStages + 1, "the spare is used once");
     if (spare && level == kStages) return dynamic_shared() + spare.offset + threadIdx.x / 32 * kStageBytes;
     const uint32_t turn = spare && level > kStages ? level - 1 : level;
     return dynamic_shared() + (threadIdx.x / 32 * kStages + turn % kStages) * kStageBytes;

@@ -234,7 +234,7 @@ def _check_ring(ring: UpdateRing, state: Tensor, rule: Rule | None, key_heads: i
     if key_heads is None and (stored == 0 or heads % stored):
         raise ValueError(f"ring.keys: expected a number of heads that divides HV = {heads}, got {stored}")
     if key_heads is not None and stored not in (key_heads, heads):
-        raise ValueError(f"ring.keys: expected H = {key_heads} or HV = {heads} heads, got {stored}")
+        raise ValueError(f"ring.keys: expected as many heads as k ({key_heads}) or as v ({heads}), got {stored}")
     if not 1 <= capacity <= MAX_RING_CAPACITY:
         raise ValueError(f"ring.keys: expected 1 to {MAX_RING_CAPACITY} entries, got L = {capacity}")
     check_tensor("ring.updates", ring.updates, (rows, heads, capacity, value_dim), dtypes, device)

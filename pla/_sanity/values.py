@@ -52,7 +52,7 @@ def check_ring(ring: UpdateRing, rows: Tensor) -> None:
     capacity = ring.keys.shape[2]
     _refuse("ring.fill", ring.fill, rows, lambda x: (x < 0) | (x > capacity), f"counts from 0 to L = {capacity}")
     group = ring.fill.shape[1] // ring.keys.shape[1]
-    equal = f"equal counts for each {group} heads that share their keys"
+    equal = f"equal counts within each group of {group} heads that share their keys"
     _refuse("ring.fill", ring.fill, rows, lambda x: x != x[:, ::group].repeat_interleave(group, dim=1), equal)
     pending = (torch.arange(capacity, device=rows.device) < ring.fill[rows][..., None])[..., None]
     check_finite("ring.keys", ring.keys, rows, pending[:, ::group])

@@ -110,10 +110,11 @@ def _bind_original(x: DecodeInputs) -> Call:
 
 
 def _ours(*names: str, ring: _Ring | None = None) -> Contenders:
-    """A name is a back end, followed by labels. Those that change the call are -vlast, -mixed and -pdl."""
+    """A name is a back end, and labels. -vlast, -mixed and -pdl change the call, and -ring goes with a `ring`."""
     contenders = {}
     for name in names:
         backend, *variants = name.split("-")
+        assert ("ring" in variants) == (ring is not None)
         mixed = "mixed" in variants
         contenders[name] = Contender(
             partial(_bind_ours, keys_last="vlast" not in variants, ring=ring, mixed=mixed, pdl="pdl" in variants),

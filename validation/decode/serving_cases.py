@@ -72,7 +72,7 @@ def _models(base: Step) -> Iterator[Case]:
     if base.leads:
         ring = model.with_ring().but(requests=129)
         yield case("serving/races-with-a-ring", ring, procedure="races", size=LARGE, memory_gib=2)
-        shared = model.with_shared_keys().but(requests=32)  # few enough that `cuda` gives their blocks a spare stage
+        shared = model.with_shared_keys().but(requests=32)  # a single round of blocks, which `cuda` queues differently
         yield case("serving/races-with-shared-keys", shared, procedure="races", size=LARGE, memory_gib=2)
     if base.leads and base.layer:
         crowd = base.but(heads=(2, 32), requests=33)
@@ -107,6 +107,7 @@ def _invariance(base: Step) -> Iterator[Case]:
     batches = {"": model, "-with-a-ring": model.with_ring()}
     if base.leads:
         batches["-v-last-bf16"] = base.but(V_LAST, pool_dtype=torch.bfloat16)
+        batches["-v-last-shared-keys"] = model.with_shared_keys().but(V_LAST)
     for suffix, recipe in batches.items():
         crowd = recipe.but(requests=256)
         yield case(f"batch/1-against-256{suffix}", crowd, procedure=in_batches_of(1, 37), size=LARGE, memory_gib=3)
@@ -118,8 +119,9 @@ def _invariance(base: Step) -> Iterator[Case]:
     pools += [padded.but(V_LAST, pool_dtype=torch.bfloat16), padded.but(V_LAST, dtype=torch.float16)]
     configured = {"pools": pools, "rings": [recipe.with_ring() for recipe in pools[:3]]}
     configured["shared-keys"] = [recipe.with_shared_keys() for recipe in pools[:3]]
-    # Each of these alone rules out a wide copy.
-    configured["misaligned-rings"] = [padded.with_ring().but(misaligned(name)) for name in RING_ENTRIES]
+    # A wide copy needs each vector's start and its pitch aligned.
+    awkward = (edit for name in RING_ENTRIES for edit in (misaligned(name), side_by_side(name, gap=2)))
+    configured["misaligned-rings"] = [padded.with_ring().but(edit) for edit in awkward]
     if base.leads and base.layer:
         grouped = [padded.but(CHANNELS_LAST, heads=(2, 2 * group)) for group in GROUPS]
         configured["groups"] = [*grouped, *(recipe.but(V_LAST) for recipe in grouped)]
