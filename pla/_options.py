@@ -109,7 +109,8 @@ class UpdateRing:
     ) -> "UpdateRing":
         """An empty ring, with which the pool is written once in `capacity + 1` steps.
 
-        Given the steps' `key_heads`, it keeps each key once, and not for each value head.
+        Given the steps' `key_heads`, it keeps each key once, and not for each value head, and its L axis lies
+        outside the heads in memory.
         """
         value_heads = check_tensor("state", state, ("slots", "HV", "V", "K"), FLOAT_DTYPES, None).shape[1]
         check_count("capacity", capacity, MAX_RING_CAPACITY)
@@ -180,10 +181,14 @@ def _empty_updates(
         raise ValueError(f"rule: expected 'gdn', 'kda' or 'lightning', got {rule!r}")
     *leading, heads, value_dim, key_dim = state.shape
     dtype = torch.promote_types(state.dtype, torch.float32)
-    keys = state.new_zeros((*leading, key_heads or heads, capacity, key_dim), dtype=dtype)
-    updates = state.new_zeros((*leading, heads, capacity, value_dim), dtype=dtype)
-    decays = state.new_zeros((*leading, heads, capacity, key_dim if rule == "kda" else 1), dtype=dtype)
-    return keys, updates, decays
+
+    def zeros(count: int, width: int) -> Tensor:
+        if key_heads is None:
+            return state.new_zeros((*leading, count, capacity, width), dtype=dtype)
+        # What a step appends to a row is then in one piece, which memory takes a little faster.
+        return state.new_zeros((*leading, capacity, count, width), dtype=dtype).transpose(-2, -3)
+
+    return zeros(key_heads or heads, key_dim), zeros(heads, value_dim), zeros(heads, key_dim if rule == "kda" else 1)
 
 
 @dataclass(frozen=True, eq=False)

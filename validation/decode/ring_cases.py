@@ -33,7 +33,7 @@ def stored_ring_cases(base: Step) -> Iterator[Case]:
     yield case("ring/v-last-bf16", ring.but(V_LAST, pool_dtype=torch.bfloat16))
     yield case("ring/longest", base.with_ring(MAX_RING_CAPACITY))
     shared = base.with_shared_keys(fills=range(12)).but(heads=(2, 6), requests=6)
-    yield case("ring/shared-keys", shared)
+    yield case("ring/shared-keys", shared.but(transposed(1, 2, *RING_ENTRIES)))  # as `for_pool` lays them out
     if base.layer:
         return
     yield case("ring/spaced", ring.but(spaced(*RING_ENTRIES, "ring.fill")))
