@@ -93,7 +93,7 @@ def test_each_layer_has_a_pool_of_its_own_and_together_they_overflow_the_cache(b
 def test_a_ring_is_timed_over_a_whole_cycle(bench, backend, gpu, grid, name, heads, capacity, key_heads):
     gpu.l2_bytes = 1
     backend.cost = lambda call: 9.0 if call.ring.fill.max() == capacity else 1.0
-    assert bench(grid, name, batch="1", heads=heads)[1][name].time_us == pytest.approx((capacity + 9) / (capacity + 1))
+    assert bench(grid, name, batch="1", heads=heads)[1][name].time_us == (capacity * 1.0 + 9.0) / (capacity + 1)
     assert {call.ring.keys.shape[1:3] for call in backend.replayed} == {(key_heads, capacity)}
 
 
