@@ -136,6 +136,8 @@ class Records:
     `keys` is `[rows, HV, L, K]`, `values` is `[rows, HV, L, V]`, `decays` is `[rows, HV, L, K]` for KDA and
     `[rows, HV, L, 1]` otherwise, and `betas` is `[rows, HV, L]`. Each has any float type. Request n has row `rows[n]`,
     which defaults to its slot.
+
+    `keys` may have verify's H key heads instead, and then holds each key once for its group of value heads.
     """
 
     keys: Tensor

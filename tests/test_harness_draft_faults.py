@@ -1,5 +1,6 @@
 """Verify and commit with planted faults, and stand-ins for a GPU. The harness must say what is wrong."""
 
+import copy
 import dataclasses
 import re
 from contextlib import nullcontext
@@ -85,6 +86,14 @@ def fold_skipped_when_empty(right, accepted, cu_seqlens, **options):
     return right(accepted=accepted * (cu_seqlens.diff() > 0), cu_seqlens=cu_seqlens, **options)
 
 
+def new_keys_before_the_fold(right, records, **options):
+    """As when one head of a group records its keys before another has read the old ones."""
+    ahead = copy.deepcopy({"records": records} | options)
+    right(**ahead)
+    records.keys.copy_(ahead["records"].keys)
+    return right(records=records, **options)
+
+
 def tracked_after_the_last_entry(right, state, slots, track_slots, **options):
     right(state=state, slots=slots, track_slots=track_slots, **options)
     state[:, track_slots] = state[:, slots]
@@ -112,6 +121,8 @@ FAULTS = [
     ("kda_verify forms/replay", after("records.decays", lambda x: x[3].log_()), "of records.decays"),
     ("kda_verify records/bf16-inputs", without_writing("records.betas"), "of records.betas"),
     ("gdn_verify forms/folded", without_writing("state"), "state: request"),
+    ("gdn_verify shared-keys/window-11", new_keys_before_the_fold, "state: request 0"),
+    ("kda_verify shared-keys/replay-and-folded", without_writing("records.keys"), "of records.keys"),
     ("gdn_verify forms/folded-tree-conv", ignoring("norm"), "out: request"),
     ("gdn_verify edges/short-path", ignoring("path"), "state: request"),
     ("gdn_verify pools/folded-v-last-bf16", unrounded_fold, "records: request"),
@@ -133,6 +144,7 @@ FAULTS = [
     ("gdn_verify drift/6-steps-replay", after("out", lambda x: x.mul_(1.02)), "out: step ., head ., against plain"),
     ("kda_verify drift/6-steps-replay-tree", without_writing("conv_windows"), r"conv.state\[.*expected exactly"),
     ("commit_drafts forms/updates", seeing("accepted", lambda x: x + 1), "state: request 1, layer 0, head 0.*NaN"),
+    ("commit_drafts shared-keys/updates-and-inputs", seeing("records.keys", lambda x: x[:, :, :1]), "head [345]"),
     ("commit_drafts forms/36-layers", after("state", lambda x: through_bf16(x[35, 1])), "request 1, layer 35, head 0"),
     ("commit_drafts forms/tracked-tree-conv", ignoring("path"), "state: request"),
     ("commit_drafts forms/tracked-tree-conv", tracked_after_the_last_entry, "in row [04] of state"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from draft_calls import HV, PATHS, ROWS, TREE, WIDTHS, WINDOW, K, V, decoded, drafts, randn, records_for, verify
+from draft_calls import HV, PATHS, ROWS, TREE, WIDTHS, WINDOW, H, K, V, decoded, drafts, randn, records_for, verify
 from step_calls import tensors_of
 from torch import tensor
 
@@ -177,13 +177,37 @@ def test_a_split_convolution_with_sliding_windows():
         verify("kda", call | {"split_conv": split, "parents": tensor([TREE] * 2)})
 
 
-def test_a_rings_buffers_are_records():
+@pytest.mark.parametrize("key_heads", [None, H])
+def test_a_rings_buffers_are_records(key_heads):
     call = drafts("kda")
-    ring, expected = UpdateRing.for_pool(call["state"], "kda"), decoded("kda", call, 0, range(4))[1]
+    ring, expected = (
+        UpdateRing.for_pool(call["state"], "kda", key_heads=key_heads),
+        decoded("kda", call, 0, range(4))[1],
+    )
     verify("kda", call | {"records": Records(ring.keys, ring.updates, ring.decays)})
     ring.fill[7] = 4
     flush_ring(call["state"], ring)
     assert_close(call["state"][7], expected)
+
+
+@every_form
+def test_shared_keys_change_no_result(rule, raw, layer):
+    own = drafts(rule, (5, 2, 3), layer=layer) | {"parents": tensor([TREE] * 3)}
+    own["records"] = records_for(own["state"], rule, raw)
+    if layer:
+        own["scratch_rows"] = own["slots"]
+    shared = deepcopy(own)
+    shared["records"] = replace(shared["records"], keys=shared["records"].keys[:, :H].clone())
+
+    def two_steps(call):
+        path = tensor([[0, 2, 4], [0, 1, -1], [0, 2, -1]])
+        outputs = verify(rule, call), verify(rule, call | {"accepted": tensor([3, 2, 0]), "path": path})
+        commit(call, [2, 1, 2], path=path)
+        return outputs
+
+    assert all(map(torch.equal, two_steps(shared), two_steps(own)))
+    own["records"] = replace(own["records"], keys=own["records"].keys[:, :: HV // H])
+    assert_same(shared, own)
 
 
 def test_padding_long_requests_and_the_tail():

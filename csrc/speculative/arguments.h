@@ -25,6 +25,7 @@ struct Records {
   View<5> keys, values, decays;  // [layers, rows, HV, L, 128]; one decay for all channels has stride 0
   View<4> betas;                 // [layers, rows, HV, L]; absent if the records are updates
   Int normalize_keys;
+  Int key_sharers;  // the value heads for each head of `keys`, which may have fewer than HV
 };
 
 // Verify's alone.

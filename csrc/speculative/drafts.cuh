@@ -123,10 +123,12 @@ class DraftGroup {
   }
 
   __device__ __forceinline__ void record_vectors(const Quad& key, const Quad& decay, float beta) const {
-    const auto& [rows, keys, values, decays, betas, normalize_keys] = records_;
+    const auto& [rows, keys, values, decays, betas, normalize_keys, key_sharers] = records_;
     const int entry = first_ + warp_index();
     const auto entry_of = [&](const auto& view) { return address(view, 0, record_row_, head_, entry); };
-    store_vector(entry_of(keys), keys.stride[4], keys.dtype, key);
+    if (!params_.records_keys_last && head_ % key_sharers == 0) {
+      store_vector(address(keys, 0, record_row_, head_ / key_sharers, entry), keys.stride[4], keys.dtype, key);
+    }
     if (drafts_.decay_per_channel) store_vector(entry_of(decays), decays.stride[4], decays.dtype, decay);
     else if (lane_index() == 0) store_scalar(entry_of(decays), decays.dtype, decay.at[0]);
     if (betas.data && lane_index() == 0) store_scalar(entry_of(betas), betas.dtype, beta);

@@ -14,7 +14,8 @@
 // Who waits for whom. Blocks share nothing that is written: a head's records belong to its block, which meets between
 // reading the old ones and writing the new. For each four tokens it meets when their keys and decays are in shared
 // memory, when their probes are, and for the norm. The convolution's state belongs to several heads, so the
-// convolution is a kernel of its own in front, which leaves q, k and v in fp32.
+// convolution is a kernel of its own in front, which leaves q, k and v in fp32. So may the keys of the records: a
+// folded verify then only reads them, and a kernel behind it writes the new ones.
 //
 // This file is built once for each PLA_STORED and PLA_KEYS_LAST.
 
@@ -24,6 +25,7 @@
 #include "ptx/launch.cuh"
 #include "speculative/chain.cuh"
 #include "speculative/commit.cuh"
+#include "speculative/keys.cuh"
 #include "speculative/verify.cuh"
 
 namespace pla::speculative {
@@ -56,6 +58,12 @@ __global__ __launch_bounds__(kThreads) void conv_kernel(const __grid_constant__ 
   ptx::wait_for_earlier_kernels();
   ptx::release_dependents();
   convolve_head(params);
+}
+
+__global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Params params) {
+  ptx::wait_for_earlier_kernels();
+  ptx::release_dependents();
+  record_shared_keys(params);
 }
 
 inline cudaError_t launch(void (*kernel)(Params), Params& params, int blocks_per_request, int shared_bytes,
@@ -103,7 +111,9 @@ inline cudaError_t run(const SpeculativeArguments& call, cudaStream_t stream) {
     const int shared_bytes = Band::kBytes + in_whole_groups(call.drafts.window) * sizeof(ChainToken);
     return launch(chain_kernel, params, call.value_heads, shared_bytes, stream, Band::kCount);
   }
-  return launch(verify_kernel, params, call.value_heads, params.layout.bytes, stream);
+  if (const cudaError_t error = launch(verify_kernel, params, call.value_heads, params.layout.bytes, stream))
+    return error;
+  return params.records_keys_last ? launch(keys_kernel, params, call.drafts.heads, 0, stream) : cudaSuccess;
 }
 
 }  // namespace pla::speculative

@@ -20,7 +20,7 @@ class Replay {
     for (int first = 0; first < path_.count; first += kGroup) {
       RawScalar values[kGroup];
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) fetch(values[i], records_.values, entry_at(first + i), own_row());
+      for (int i = 0; i < kGroup; ++i) fetch(values[i], records_.values, place_.head, entry_at(first + i), own_row());
       const int position = first + warp_index();
       publish_probes<false>(shared_, load_input(entry_at(position)), position, position < path_.count,
                             tokens_before(position));
@@ -84,13 +84,16 @@ class Replay {
   // A position past the end of the path reads the last entry again, which spares a branch around the loads.
   __device__ __forceinline__ int entry_at(int position) const { return path_.entry(min(position, path_.count - 1)); }
 
-  __device__ __forceinline__ char* locate(const View<5>& view, int entry, uint32_t channel) const {
-    return address(view, place_.layer, row_, place_.head) + channel * view.stride[4] +
+  __device__ __forceinline__ uint32_t key_head() const { return place_.head / records_.key_sharers; }
+
+  __device__ __forceinline__ char* locate(const View<5>& view, uint32_t head, int entry, uint32_t channel) const {
+    return address(view, place_.layer, row_, head) + channel * view.stride[4] +
            static_cast<uint32_t>(entry) * view.stride[3];
   }
 
-  __device__ __forceinline__ void fetch(auto& raw, const View<5>& view, int entry, uint32_t channel) const {
-    raw.fetch(locate(view, entry, channel), view.dtype);
+  __device__ __forceinline__ void fetch(auto& raw, const View<5>& view, uint32_t head, int entry,
+                                        uint32_t channel) const {
+    raw.fetch(locate(view, head, entry, channel), view.dtype);
   }
 
   // Positions past the end take the last entry without its decay, which changes nothing. With a branch instead, ptxas
@@ -101,9 +104,9 @@ class Replay {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       const int entry = path_.entry(min(first + i, count - 1));
-      fetch(keys[i], records_.keys, entry, threadIdx.x);
-      fetch(values[i], records_.values, entry, threadIdx.x);
-      fetch(decays[i], records_.decays, entry, threadIdx.x);
+      fetch(keys[i], records_.keys, key_head(), entry, threadIdx.x);
+      fetch(values[i], records_.values, place_.head, entry, threadIdx.x);
+      fetch(decays[i], records_.decays, place_.head, entry, threadIdx.x);
     }
     __syncwarp();
 #pragma unroll
@@ -116,11 +119,11 @@ class Replay {
   }
 
   __device__ __forceinline__ Token load_input(int entry) const {
-    const auto& [rows, keys, values, decays, betas, normalize_keys] = records_;
+    const auto& [rows, keys, values, decays, betas, normalize_keys, key_sharers] = records_;
     RawStridedQuad key, log_decay;
     RawScalar beta;
-    key.fetch(locate(keys, entry, first_channel()), keys.stride[4], keys.dtype);
-    log_decay.fetch(locate(decays, entry, first_channel()), decays.stride[4], decays.dtype);
+    key.fetch(locate(keys, key_head(), entry, first_channel()), keys.stride[4], keys.dtype);
+    log_decay.fetch(locate(decays, place_.head, entry, first_channel()), decays.stride[4], decays.dtype);
     beta.fetch(address(betas, place_.layer, row_, place_.head, entry), betas.dtype);
     Token token = {key.decode(keys.dtype), {}, log_decay.decode(decays.dtype), beta.decode(betas.dtype)};
     if (normalize_keys) token.key = normalized(token.key);

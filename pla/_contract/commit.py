@@ -67,7 +67,7 @@ def check_commit(
     if state is not None and records is not None:
         pool_name, leading = "state", _check_pool("state", state, ("HV", "V", "K"), device)
         check_state(state[0] if len(leading) == 2 else state, device)
-        record_rows = check_records(records, state, slots, requests, None)
+        record_rows = check_records(records, state, slots, requests, None, None)
         limit = records.keys.shape[-2]
     elif conv_state is not None:
         pool_name, leading = "conv_state", _check_pool("conv_state", conv_state, ("C", CONV_WIDTH - 1), device)

@@ -19,6 +19,7 @@ from pla._contract.shared import (
     check_out,
     check_pools,
     check_scale,
+    check_stored_key_heads,
     pool_rows,
 )
 from pla._options import MAX_RING_CAPACITY, Conv, Gate, GatedNorm, UpdateRing
@@ -231,10 +232,7 @@ def _check_ring(ring: UpdateRing, state: Tensor, rule: Rule | None, key_heads: i
     rows, heads, value_dim, key_dim = state.shape
     dtypes, device = (torch.float64 if state.dtype is torch.float64 else torch.float32,), state.device
     _, stored, capacity, _ = check_tensor("ring.keys", ring.keys, (rows, "H or HV", "L", key_dim), dtypes, device).shape
-    if key_heads is None and (stored == 0 or heads % stored):
-        raise ValueError(f"ring.keys: expected a number of heads that divides HV = {heads}, got {stored}")
-    if key_heads is not None and stored not in (key_heads, heads):
-        raise ValueError(f"ring.keys: expected as many heads as k ({key_heads}) or as v ({heads}), got {stored}")
+    check_stored_key_heads("ring.keys", stored, key_heads, heads)
     if not 1 <= capacity <= MAX_RING_CAPACITY:
         raise ValueError(f"ring.keys: expected 1 to {MAX_RING_CAPACITY} entries, got L = {capacity}")
     check_tensor("ring.updates", ring.updates, (rows, heads, capacity, value_dim), dtypes, device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pla._checks import FLOAT_DTYPES, INDEX_DTYPES, check_flag, check_tensor
-from pla._contract.shared import Rows, Rule
+from pla._contract.shared import Rows, Rule, check_stored_key_heads
 from pla._options import MAX_RECORDS, Records
 
 
@@ -42,14 +42,20 @@ def check_accepted(counts: Tensor, path: Tensor | None, limit: int, requests: in
     return Accepted(counts, path, limit)
 
 
-def check_records(records: Records, state: Tensor, slots: Tensor | None, requests: int, rule: Rule | None) -> Rows:
-    """`state` may have a layer axis, and then the records have it too. Returns the requests' rows of the records."""
+def check_records(
+    records: Records, state: Tensor, slots: Tensor | None, requests: int, rule: Rule | None, key_heads: int | None
+) -> Rows:
+    """Returns the requests' rows of the records, which have a layer axis if `state` has.
+
+    A commit knows neither the rule nor the key heads.
+    """
     if not isinstance(records, Records):
         raise TypeError(f"records: expected a Records, got {type(records).__name__}")
     *layers, state_rows, heads, value_dim, key_dim = state.shape
     device = state.device
-    keys = check_tensor("records.keys", records.keys, (*layers, "rows", heads, "L", key_dim), FLOAT_DTYPES, device)
-    *_, rows, _, capacity, _ = keys.shape
+    keys = check_tensor("records.keys", records.keys, (*layers, "rows", "H or HV", "L", key_dim), FLOAT_DTYPES, device)
+    *_, rows, stored, capacity, _ = keys.shape
+    check_stored_key_heads("records.keys", stored, key_heads, heads)
     if not 1 <= capacity <= MAX_RECORDS:
         raise ValueError(f"records.keys: expected 1 to {MAX_RECORDS} entries, got L = {capacity}")
     entries = (*layers, rows, heads, capacity)

@@ -162,3 +162,11 @@ def check_out(out: Tensor | None, shape: tuple[int, ...], like: Tensor) -> Tenso
         return like.new_empty(*shape)
     check_writable("out", check_tensor("out", out, shape, (like.dtype,), like.device))
     return out
+
+
+def check_stored_key_heads(name: str, stored: int, key_heads: int | None, value_heads: int) -> None:
+    """A ring or records keep a key for each value head, or once for its group. Not every call knows the groups."""
+    if key_heads is None and (stored == 0 or value_heads % stored):
+        raise ValueError(f"{name}: expected a number of heads that divides HV = {value_heads}, got {stored}")
+    if key_heads is not None and stored not in (key_heads, value_heads):
+        raise ValueError(f"{name}: expected as many heads as k ({key_heads}) or as v ({value_heads}), got {stored}")

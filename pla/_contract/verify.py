@@ -150,7 +150,7 @@ def check_verify(
 
     record_rows, fold = NO_ROWS, None
     if records is not None:
-        record_rows = check_records(records, state, slots, requests, rule)
+        record_rows = check_records(records, state, slots, requests, rule, k.shape[1])
         _check_recording(records, window, normalize_qk)
         if accepted is not None:
             fold = check_accepted(accepted, path, records.keys.shape[2], requests, device)

@@ -52,6 +52,7 @@ def accepted_entries(accepted: Accepted, n: int) -> list[int]:
 def replay(state: Tensor, records: Records, row: int, entry: int) -> Tensor:
     """Applies one record to `[..., HV, V, K]`, which has a layer axis if the records do."""
     k, v, decay = (x[..., row, :, entry, :].double() for x in (records.keys, records.values, records.decays))
+    k = k.repeat_interleave(v.shape[-2] // k.shape[-2], -2)
     if records.betas is None:
         return state * decay[..., None, :] + v[..., None] * k[..., None, :]
     k = normalize(k) if records.normalize_keys else k

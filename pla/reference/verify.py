@@ -83,7 +83,8 @@ def _verify_request(call: VerifyCall, n: int, slot: int, span: slice) -> Tensor:
             raw_k = projections[1].repeat_interleave(v.shape[1] // call.k.shape[1], 1)
             recorded = [(records.keys, raw_k), (records.values, v), (records.decays, g), (records.betas, beta)]
         for buffer, by_token in recorded:
-            buffer[row, :, :length] = by_token.transpose(0, 1)
+            sharers = by_token.shape[1] // buffer.shape[1]  # heads that keep one key
+            buffer[row, :, :length] = by_token[:, ::sharers].transpose(0, 1)
     return o if call.norm is None else gated_rms_norm(o, call.norm.gate[span], call.norm)
 
 

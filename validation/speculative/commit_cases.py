@@ -62,6 +62,8 @@ def _forms() -> Iterator[Case]:
         yield case(f"{prefix}/0-to-32-bf16-inputs", long.but(*NORMALIZED, inputs=True, record_dtype=BF16, tree=True))
         yield case(f"{prefix}/inputs-v-last", FULL.but(V_LAST, rule=rule, inputs=True, heads=(3, 3)))
         yield case(f"{prefix}/bf16-pool", FULL.but(*((V_LAST,) if rule == "kda" else ()), rule=rule, pool_dtype=BF16))
+    shared = FULL.but(heads=(2, 6), shares_keys=True)
+    yield case("shared-keys/updates-and-inputs", shared, shared.but(V_LAST, inputs=True))
     yield case("records/one-entry", PLAIN.but(window=1, accepted=(1, 0, 2)))
     yield case("records/3-of-8-entries", PLAIN.but(narrowed(3, 3, *UPDATES), window=3, capacity=8))
 

@@ -130,6 +130,8 @@ def _verify(arguments: Arguments, requests: list[Request], committed: Mapping[st
         by_token |= dict(zip(RECORDS, (raw_k, v, g, beta[..., None]), strict=True))
     else:
         by_token |= dict(zip(RECORDS, (k, u, g.exp()), strict=False))
+    if (keys := tensors.get("records.keys")) is not None:
+        by_token["records.keys"] = by_token["records.keys"].unflatten(2, (keys.shape[1], -1))[:, :, :, 0]
     results = {name: _written(x, requests, name.partition(".")[0]) for name, x in by_token.items()}
     computed = torch.tensor([[t < len(x.tokens) for t in range(tokens.shape[1])] for x in requests], device=device)
     return {name: x for name, x in results.items() if len(x)} | {"out": out[computed], "typical": typical[computed]}

@@ -42,6 +42,7 @@ class _Drafts(Recipe):
     inputs: bool = False  # records with betas
     record_dtype: torch.dtype = torch.float32  # of keys and values
     record_rows: Sequence[int] | None = None
+    shares_keys: bool = False  # the records have a key for each key head
     conv: Literal["packed", "sliding", "split"] | None = None
     scratch_rows: Sequence[int] | None = None
 
@@ -101,7 +102,8 @@ class _Drafts(Recipe):
                 unused[row][entry] = False
         mask = torch.tensor(unused, dtype=torch.bool, device=random.device).view(self._rows, 1, self._steps, 1)
 
-        keys = normalize(random.normal(*shape, key_dim), dim=-1).masked_fill_(mask, NAN).to(self.record_dtype)
+        key_shape = (*layers, self._rows, self.heads[0], self._steps) if self.shares_keys else shape
+        keys = normalize(random.normal(*key_shape, key_dim), dim=-1).masked_fill_(mask, NAN).to(self.record_dtype)
         values = random.normal(*shape, value_dim).masked_fill_(mask, NAN).to(self.record_dtype)
         decays = random.uniform(0.7, 1.0, *shape, key_dim if self.rule == "kda" else 1).masked_fill_(mask, NAN)
         indices = self._indices(random, self.record_rows)

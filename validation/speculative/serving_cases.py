@@ -43,6 +43,11 @@ def _chosen_forms(base: Verify) -> dict[str, Verify]:
     return {name: every[name] for name in (*(("table", "snapshots-tree") if base.leads else ()), list(every)[-1])}
 
 
+def _folded_with_shared_keys(base: Verify) -> Verify:
+    """Each head reads the old keys of its group, which the same call replaces."""
+    return forms(base.but(heads=(2, 8), shares_keys=True))["folded"]
+
+
 def _call_sequences(base: Verify) -> Iterator[Case]:
     if not base.leads:
         return
@@ -76,6 +81,8 @@ def _models(base: Verify) -> Iterator[Case]:
     if base.rule != "lightning":
         for name, recipe in _chosen_forms(base.but(heads=(2, 8))).items():
             yield case(f"serving/races-{name}", recipe.of(129), procedure="races", size=LARGE, memory_gib=3)
+        shared = _folded_with_shared_keys(base).of(129)
+        yield case("serving/races-with-shared-keys", shared, procedure="races", size=LARGE, memory_gib=3)
 
 
 def _limits(base: Verify) -> Iterator[Case]:
@@ -121,7 +128,10 @@ def _graphs(base: Verify) -> Iterator[Case]:
 
     if base.rule == "lightning":
         return
-    for name, recipe in _chosen_forms(base.but(heads=(2, 8), dense=True)).items():
+    chained = _chosen_forms(base.but(heads=(2, 8), dense=True))
+    if base.leads:
+        chained["shared-keys"] = _folded_with_shared_keys(base).but(dense=True)
+    for name, recipe in chained.items():
         for batch in (2, 129) if recipe.conv and base.leads else (32,) if recipe.form != "snapshots" else ():
             # The requests change places, and accept other tokens in each step.
             shifted = ([(n + shift) % batch for n in range(batch)] for shift in (0, 0, 1, 1))
@@ -141,6 +151,7 @@ def _drift(base: Verify) -> Iterator[Case]:
     runs = {"replay": chain, "folded": chain, "replay-tree": tree, "folded-tree": tree}
     if base.leads:
         runs["replay-inputs"] = chain.but(inputs=True, record_dtype=BF16)
+        runs["folded-shared-keys"] = chain.but(shares_keys=True)
     for name, recipe in runs.items():
         folded = name.startswith("folded")
         yield case(f"drift/6-steps-{name}", recipe.but(steps=6), procedure=drafts_beside_plain(3, folded, graph=False))

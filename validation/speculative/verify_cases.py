@@ -44,7 +44,7 @@ def forms(base: Verify) -> dict[str, Verify]:
 
 
 def verify_cases(base: Verify) -> Iterator[Case]:
-    for group in (_golden, _forms, _windows, _edges, _options, _values):
+    for group in (_golden, _forms, _windows, _edges, _options, _shared_keys, _values):
         yield from group(base)
     if base.leads:
         yield from _hard_indices(base)
@@ -64,6 +64,8 @@ def _golden(base: Verify) -> Iterator[Case]:
     if delta:
         recipes["narrow-tree"] = narrow.but(form="snapshots", tree=True, conv="split", scratch_rows=(1, 2, 0))
         recipes["narrow-inputs"] = narrow.but(form="folded", tree=True, conv="packed", norm=True, inputs=True)
+    if base.leads:
+        recipes["narrow-shared-keys"] = narrow.but(form="folded", heads=(2, 4), shares_keys=True)
     for name, recipe in recipes.items():
         yield case(f"golden/{name}", recipe, size=TINY if base.leads or name == "folded" else Size.SMALL, golden=True)
 
@@ -173,6 +175,22 @@ def _options(base: Verify) -> Iterator[Case]:
     yield case("norm/epsilon", every["folded"].but(*small), inputs.but(*small, scaled(**{"records.keys": 1e-3})))
 
 
+def _shared_keys(base: Verify) -> Iterator[Case]:
+    shared = base.but(heads=(2, 6), shares_keys=True)
+    every = forms(shared)
+    yield case("shared-keys/replay-and-folded", every["replay"], every["folded"])
+    if not base.leads:
+        return
+    folded, layer = every["folded"], every["folded-tree-conv"]
+    padded = folded.but(nan_tokens(4, 6), slots=(0, -1, 2), record_rows=(1, 2, -1))
+    ragged = folded.but(offsets(2, 2, 8, 9), nan_tokens(0, 2), nan_tokens(6, 8), nan_tokens(9), spare_tokens=2)
+    yield case("shared-keys/padding-and-lengths", padded, ragged)
+    yield case("shared-keys/window-11", layer.but(window=11, lengths=(11, 6), accepted=(7, 11)))
+    yield case("shared-keys/bf16-inputs", folded.but(spaced(*RECORDS), inputs=True, record_dtype=BF16))
+    unnormalized = shared.but(V_LAST, form="folded", heads=(1, 16), dtype=FP16, pool_dtype=BF16, lengths=(4,))
+    yield case("shared-keys/group-16", unnormalized)
+
+
 def _layouts(base: Verify) -> Iterator[Case]:
     yield case("pools/table-v-last-bf16", base.but(V_LAST, form="table", pool_dtype=BF16, heads=(12, 12), lengths=(4,)))
     yield case("pools/table-bf16", base.but(form="table", pool_dtype=BF16))
@@ -182,7 +200,8 @@ def _layouts(base: Verify) -> Iterator[Case]:
     yield case("pools/snapshots-v-last", base.but(*pitched, form="snapshots", tree=True, heads=(1, 1)))
     paged = base.but(side_by_side("state", *UPDATES, gap=4), form="folded", capacity=7, heads=(30, 30), lengths=(3,))
     yield case("records/in-the-pool's-pages", paged)
-    yield case("records/update-ring", base.but(_into_a_ring, form="replay"))
+    rings = (base.but(_into_a_ring, form="replay", shares_keys=shares) for shares in (False, True))
+    yield case("records/update-ring", *rings)
     unlike = (cast(FP16, "records.keys"), cast(BF16, "records.values"), cast(BF16, "records.decays"))
     yield case("records/unlike-dtypes", base.but(*unlike, form="folded", pool_dtype=FP16, gate_dtype=torch.float64))
     yield case("shapes/k256-v256", base.but(dims=(256, 256), form="snapshots", tree=True, lengths=(4,)))
@@ -203,7 +222,9 @@ def _layouts(base: Verify) -> Iterator[Case]:
 
 
 def _into_a_ring(arguments: Arguments, random: Random) -> None:
-    ring = UpdateRing.for_pool(arguments["state"], "gdn")
+    stored = arguments["records"].keys.shape[1]
+    shares_keys = stored < arguments["v"].shape[1]
+    ring = UpdateRing.for_pool(arguments["state"], "gdn", key_heads=stored if shares_keys else None)
     arguments["records"] = Records(ring.keys, ring.updates, ring.decays)
 
 

@@ -116,8 +116,7 @@ def commit_kda_replayssm_after_verify(
         {"conv_state": state, "conv_windows": windows, "window_steps": steps}
         for state, windows in _conv_pairs(spec_state, conv_state_layout)
     ]
-    live = shared | _skipping(null_block_id, shared)
-    calls = [live | replay for replay in _replays(spec_state, state_batch_indices)]
+    calls = [shared | _skipping(null_block_id, shared) | _replay(spec_state, state_batch_indices)]
     # One launch serves the usual call. The copies need their own where they skip other slots than the replay.
     if convs and null_block_id < 0 and convs[0]["conv_state"].shape[:2] == spec_state.temporal.shape[:2]:
         calls[0] |= convs.pop(0)
@@ -136,18 +135,11 @@ def _skipping(null_block_id: int, call: dict[str, Any]) -> dict[str, Any]:
     return {name: call[name].masked_fill(call[name] <= null_block_id, -1) for name in names}
 
 
-def _replays(spec_state: Any, rows: Tensor) -> Iterator[dict[str, Any]]:
-    """Records have a key for each value head. Where a group shares one, each member of the groups gets a launch."""
+def _replay(spec_state: Any, rows: Tensor) -> dict[str, Any]:
     names = ("replayssm_rawk", "temporal", "replayssm_rawv", "replayssm_g")
-    keys, *by_value_head = (tensor(f"spec_state.{name}", getattr(spec_state, name), 5) for name in names)
-    by_value_head.append(tensor("spec_state.replayssm_beta", spec_state.replayssm_beta, 4))
-    heads, value_heads = keys.shape[2], by_value_head[0].shape[2]
-    if not 0 < heads <= value_heads or value_heads % heads:
-        raise ValueError(f"spec_state.replayssm_rawk: expected a head count that divides {value_heads}, got {heads}")
-    group = value_heads // heads
-    for member in range(group):
-        state, values, decays, betas = by_value_head if group == 1 else (x[:, :, member::group] for x in by_value_head)
-        yield {"state": state, "records": Records(keys, values, decays, betas, rows, normalize_keys=True)}
+    keys, state, values, decays = (tensor(f"spec_state.{name}", getattr(spec_state, name), 5) for name in names)
+    betas = tensor("spec_state.replayssm_beta", spec_state.replayssm_beta, 4)
+    return {"state": state, "records": Records(keys, values, decays, betas, rows, normalize_keys=True)}
 
 
 def _conv_pairs(spec_state: Any, layout: str) -> Iterator[tuple[Tensor, Tensor]]:

@@ -34,6 +34,7 @@ _RECORDS = abi.layout(
     **dict.fromkeys(("keys", "values", "decays"), abi.view_layout(5)),
     betas=abi.view_layout(4),
     normalize_keys="q",
+    key_sharers="q",
 )
 _DRAFTS = abi.layout(
     **dict.fromkeys(
@@ -186,6 +187,7 @@ def _records(records: Records | None, rows: Rows) -> abi.Values:
         channel_stride if records.decays.shape[-1] > 1 else 0,
         *_layered(records.betas, 4),
         records.normalize_keys,
+        records.values.shape[-3] // records.keys.shape[-3],
     )
 
 

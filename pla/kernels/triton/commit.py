@@ -37,7 +37,7 @@ def _accepted_entry(
 
 
 @triton.jit(
-    do_not_specialize=[*_SIZES, "decays_layer_stride", "betas_layer_stride", "value_heads"],
+    do_not_specialize=[*_SIZES, "decays_layer_stride", "betas_layer_stride", "key_sharers", "value_heads"],
     do_not_specialize_on_alignment=[*_INDICES, "keys", "values", "decays", "betas"],
 )
 def commit_kernel(
@@ -58,7 +58,7 @@ def commit_kernel(
     pool: tl.tensor,  # [layers, slots, HV, V, K]
     pool_strides: tl.tuple,  # of one layer, like the other tuples
     pool_layer_stride: tl.int64,
-    keys: tl.tensor,  # [layers, rows, HV, L, K]
+    keys: tl.tensor,  # [layers, rows, H or HV, L, K]
     values: tl.tensor,  # [layers, rows, HV, L, V]
     decays: tl.tensor,  # [layers, rows, HV, L, K or 1]
     betas: tl.tensor,  # [layers, rows, HV, L] or None
@@ -66,6 +66,7 @@ def commit_kernel(
     values_strides: tl.tuple,
     decays_strides: tl.tuple,
     betas_strides: tl.tuple,
+    key_sharers: tl.tensor,  # the heads for each of `keys`
     keys_layer_stride: tl.int64,
     values_layer_stride: tl.int64,
     decays_layer_stride: tl.int64,
@@ -105,14 +106,14 @@ def commit_kernel(
         track_step = tl.where(track_row == NO_ROW, NO_ENTRY, tl.load(track_steps + n))
 
     pool += layer * pool_layer_stride
-    keys += layer * keys_layer_stride
+    keys += layer * keys_layer_stride + head // key_sharers * keys_strides[1]
     values += layer * values_layer_stride
     decays += layer * decays_layer_stride
     tile = head_tile(pool, pool_strides, row, head, value, channel)
     state = load_fp32(tile, in_values & in_keys)
     tl.debug_barrier()  # other threads may hold copies of what one writes
     while entry != NO_ENTRY:
-        key = load_fp32(head_tile(keys, keys_strides, source, head, entry, flat_channel), flat_channel < KEY_DIM)
+        key = load_fp32(head_tile(keys, keys_strides, source, 0, entry, flat_channel), flat_channel < KEY_DIM)
         update = load_fp32(head_tile(values, values_strides, source, head, entry, value), in_values)
         if CHANNEL_DECAY:
             decay = load_fp32(head_tile(decays, decays_strides, source, head, entry, channel), in_keys)

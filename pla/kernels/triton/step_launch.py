@@ -259,10 +259,11 @@ def _saves(saves: Rows) -> Arguments:
 def _records(records: Records | None) -> Arguments:
     """The strides are those within a layer."""
     if records is None:
-        return (None,) * 8
+        return (None,) * 9
     keys, values, decays, betas = records.keys, records.values, records.decays, records.betas
+    strides = (buffer.stride()[-4:] for buffer in (keys, values, decays))
     betas_strides = None if betas is None else (*betas.stride()[-3:], 0)
-    return keys, values, decays, betas, keys.stride()[-4:], values.stride()[-4:], decays.stride()[-4:], betas_strides
+    return keys, values, decays, betas, *strides, betas_strides, values.shape[-3] // keys.shape[-3]
 
 
 def _ring(ring: UpdateRing | None) -> Arguments:

@@ -5,8 +5,8 @@ state: when the next token does not descend from the current one, it goes down f
 on the way. So no state passes through memory, and none is rounded.
 
 A program reads and writes only its own tile of any state, and a head's first program writes the records that its tiles
-have in common. Programs do not wait for one another. The convolution, a folded commit and the norm cross tiles, so they
-are launches of their own.
+have in common. Shared keys are written by the first head of their group. Programs do not wait for one another. The
+convolution, a folded commit and the norm cross tiles, so they are launches of their own.
 """
 
 import triton
@@ -50,7 +50,7 @@ def _child_towards(goal: tl.tensor, t: tl.tensor, parents: tl.tensor, first: tl.
         "window", "tokens", "requests", "parents_width", "slots_stride", "first_row", "stop_row",
         "slots_column_stride", "slots_width", "save_slots_stride", "save_first_row", "save_stop_row",
         "save_slots_column_stride", "record_slots_stride", "record_first_row", "record_stop_row",
-        "update_state", "group", "value_heads",
+        "key_sharers", "update_state", "group", "value_heads",
     ],
     do_not_specialize_on_alignment=[
         "q", "k", "v", "out", "g", "beta", "a_log", "dt_bias", "cu_seqlens", "parents", "slots", "start_counts",
@@ -102,7 +102,7 @@ def verify_kernel(
     save_stop_row: tl.int64,
     save_step_stride: tl.tensor,
     save_slots_column_stride: tl.int64,
-    record_keys: tl.tensor,  # [rows, HV, L, K] or None, like the rest of the records
+    record_keys: tl.tensor,  # [rows, H or HV, L, K] or None, like the rest of the records
     record_values: tl.tensor,  # [rows, HV, L, V]
     record_decays: tl.tensor,  # [rows, HV, L, K or 1]
     record_betas: tl.tensor,  # [rows, HV, L] or None
@@ -110,6 +110,7 @@ def verify_kernel(
     values_strides: tl.tuple,
     decays_strides: tl.tuple,
     betas_strides: tl.tuple,
+    key_sharers: tl.tensor,  # the heads for each of `record_keys`
     record_slots: tl.tensor,  # [N] or None
     record_slots_stride: tl.int64,
     record_first_row: tl.int64,
@@ -203,7 +204,8 @@ def verify_kernel(
                 if record_row != NO_ROW:
                     _store(head_tile(record_values, values_strides, record_row, head, t, value), update, in_values)
                 if (record_row != NO_ROW) & (part == 0):
-                    _store(head_tile(record_keys, keys_strides, record_row, head, t, channel), key[None, :], in_keys)
+                    recorded_key = head_tile(record_keys, keys_strides, record_row, head // key_sharers, t, channel)
+                    _store(recorded_key, key[None, :], in_keys & (head % key_sharers == 0))
                     if CHANNEL_DECAY:
                         _store(head_tile(record_decays, decays_strides, record_row, head, t, channel), decay, in_keys)
                     else:
