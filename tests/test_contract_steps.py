@@ -143,3 +143,10 @@ def test_a_ring_that_cannot_be_made(rule, capacity, error, name):
 def test_key_heads_must_divide_the_value_heads(key_heads, error):
     with pytest.raises(error, match=r"^key_heads: expected"):
         UpdateRing.for_pool(torch.zeros(ROWS, HV, V, K), "gdn", key_heads=key_heads)
+
+
+def test_only_a_ring_with_shared_keys_has_its_entries_outside_its_heads():
+    own, shared = (UpdateRing.for_pool(torch.zeros(ROWS, 6, V, K), "kda", key_heads=heads) for heads in (None, 2))
+    for name in ("keys", "updates", "decays"):
+        assert getattr(own, name).is_contiguous()
+        assert getattr(shared, name).transpose(1, 2).is_contiguous()

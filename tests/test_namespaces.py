@@ -166,6 +166,7 @@ def test_decode_adds_no_work_to_the_operators(operator, calls):
         (PACKED, "step/sglang-padding", [DecodeCall]),
         (V_LAST, "step/default-scale", [DecodeCall]),
         (COMMIT, "commit/tracked", [CommitCall]),
+        (COMMIT, "commit/shared-keys", [CommitCall]),
         (COMMIT, "commit/null-block-0", [CommitCall] * 2),
     ],
 )

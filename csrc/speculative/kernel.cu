@@ -14,8 +14,8 @@
 // Who waits for whom. Blocks share nothing that is written: a head's records belong to its block, which meets between
 // reading the old ones and writing the new. For each four tokens it meets when their keys and decays are in shared
 // memory, when their probes are, and for the norm. The convolution's state belongs to several heads, so the
-// convolution is a kernel of its own in front, which leaves q, k and v in fp32. So may the keys of the records: a
-// folded verify then only reads them, and a kernel behind it writes the new ones.
+// convolution is a kernel of its own in front, which leaves q, k and v in fp32. Keys that several heads
+// share in the records are only read by a folded verify, and a kernel behind it writes the new ones.
 //
 // This file is built once for each PLA_STORED and PLA_KEYS_LAST.
 

@@ -38,14 +38,13 @@ def verify_serving_cases(base: Verify) -> Iterator[Case]:
 
 
 def _chosen_forms(base: Verify) -> dict[str, Verify]:
-    """The form with the most options, and for the leading rule those that save states too."""
+    """The form with the most options, and for the leading rule that with shared keys and those that save states."""
     every = forms(base)
-    return {name: every[name] for name in (*(("table", "snapshots-tree") if base.leads else ()), list(every)[-1])}
-
-
-def _folded_with_shared_keys(base: Verify) -> Verify:
-    """Each head reads the old keys of its group, which the same call replaces."""
-    return forms(base.but(heads=(2, 8), shares_keys=True))["folded"]
+    richest = list(every)[-1]
+    if not base.leads:
+        return {richest: every[richest]}
+    chosen = {name: every[name] for name in ("table", "snapshots-tree", richest)}
+    return chosen | {"shared-keys": every[richest].but(shares_keys=True)}
 
 
 def _call_sequences(base: Verify) -> Iterator[Case]:
@@ -81,8 +80,6 @@ def _models(base: Verify) -> Iterator[Case]:
     if base.rule != "lightning":
         for name, recipe in _chosen_forms(base.but(heads=(2, 8))).items():
             yield case(f"serving/races-{name}", recipe.of(129), procedure="races", size=LARGE, memory_gib=3)
-        shared = _folded_with_shared_keys(base).of(129)
-        yield case("serving/races-with-shared-keys", shared, procedure="races", size=LARGE, memory_gib=3)
 
 
 def _limits(base: Verify) -> Iterator[Case]:
@@ -128,10 +125,7 @@ def _graphs(base: Verify) -> Iterator[Case]:
 
     if base.rule == "lightning":
         return
-    chained = _chosen_forms(base.but(heads=(2, 8), dense=True))
-    if base.leads:
-        chained["shared-keys"] = _folded_with_shared_keys(base).but(dense=True)
-    for name, recipe in chained.items():
+    for name, recipe in _chosen_forms(base.but(heads=(2, 8), dense=True)).items():
         for batch in (2, 129) if recipe.conv and base.leads else (32,) if recipe.form != "snapshots" else ():
             # The requests change places, and accept other tokens in each step.
             shifted = ([(n + shift) % batch for n in range(batch)] for shift in (0, 0, 1, 1))

@@ -200,8 +200,8 @@ def _layouts(base: Verify) -> Iterator[Case]:
     yield case("pools/snapshots-v-last", base.but(*pitched, form="snapshots", tree=True, heads=(1, 1)))
     paged = base.but(side_by_side("state", *UPDATES, gap=4), form="folded", capacity=7, heads=(30, 30), lengths=(3,))
     yield case("records/in-the-pool's-pages", paged)
-    rings = (base.but(_into_a_ring, form="replay", shares_keys=shares) for shares in (False, True))
-    yield case("records/update-ring", *rings)
+    ring = base.but(_into_a_ring, form="replay", capacity=7)
+    yield case("records/update-ring", ring, ring.but(form="folded", heads=(2, 6), capacity=11, shares_keys=True))
     unlike = (cast(FP16, "records.keys"), cast(BF16, "records.values"), cast(BF16, "records.decays"))
     yield case("records/unlike-dtypes", base.but(*unlike, form="folded", pool_dtype=FP16, gate_dtype=torch.float64))
     yield case("shapes/k256-v256", base.but(dims=(256, 256), form="snapshots", tree=True, lengths=(4,)))
@@ -222,10 +222,12 @@ def _layouts(base: Verify) -> Iterator[Case]:
 
 
 def _into_a_ring(arguments: Arguments, random: Random) -> None:
-    stored = arguments["records"].keys.shape[1]
-    shares_keys = stored < arguments["v"].shape[1]
-    ring = UpdateRing.for_pool(arguments["state"], "gdn", key_heads=stored if shares_keys else None)
-    arguments["records"] = Records(ring.keys, ring.updates, ring.decays)
+    records = arguments["records"]
+    _, stored, capacity, _ = records.keys.shape
+    key_heads = stored if stored < records.values.shape[1] else None
+    ring = UpdateRing.for_pool(arguments["state"], "gdn", capacity, key_heads=key_heads)
+    keys, updates = ring.keys.copy_(records.keys), ring.updates.copy_(records.values)
+    arguments["records"] = Records(keys, updates, ring.decays.copy_(records.decays))
 
 
 def _convolution(base: Verify) -> Iterator[Case]:
