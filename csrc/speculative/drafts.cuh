@@ -126,7 +126,7 @@ class DraftGroup {
     const auto& [rows, keys, values, decays, betas, normalize_keys, key_sharers] = records_;
     const int entry = first_ + warp_index();
     const auto entry_of = [&](const auto& view) { return address(view, 0, record_row_, head_, entry); };
-    if (!params_.records_keys_last && head_ % key_sharers == 0) {
+    if (!params_.defers_keys && head_ % key_sharers == 0) {
       store_vector(address(keys, 0, record_row_, head_ / key_sharers, entry), keys.stride[4], keys.dtype, key);
     }
     if (drafts_.decay_per_channel) store_vector(entry_of(decays), decays.stride[4], decays.dtype, decay);

@@ -113,7 +113,7 @@ inline cudaError_t run(const SpeculativeArguments& call, cudaStream_t stream) {
   }
   if (const cudaError_t error = launch(verify_kernel, params, call.value_heads, params.layout.bytes, stream))
     return error;
-  return params.records_keys_last ? launch(keys_kernel, params, call.drafts.heads, 0, stream) : cudaSuccess;
+  return params.defers_keys ? launch(keys_kernel, params, call.drafts.heads, 0, stream) : cudaSuccess;
 }
 
 }  // namespace pla::speculative

@@ -52,7 +52,7 @@ struct Params {
   Activation activation;
   float scale, norm_eps;
   int blocks_per_request, heads_per_key;
-  bool records_keys_last;     // in a kernel behind verify's
+  bool defers_keys;           // a kernel behind verify's records them
   SpeculativeArguments call;  // with strides in bytes
 };
 
@@ -86,7 +86,7 @@ inline Params make_params(SpeculativeArguments call) {
           .scale = static_cast<float>(drafts.scale),
           .norm_eps = static_cast<float>(drafts.norm_eps),
           .heads_per_key = call.is_commit ? 1 : call.value_heads / drafts.heads,
-          .records_keys_last = !call.is_commit && call.accepted.counts.data && records.key_sharers > 1,
+          .defers_keys = !call.is_commit && call.accepted.counts.data && records.key_sharers > 1,
           .call = call};
 }
 

@@ -103,13 +103,16 @@ def _windows(base: Verify) -> Iterator[Case]:
         yield case("windows/3-of-8-steps", snapshots, reused.but(narrowed(2, 3, *UPDATES), form="replay"))
 
 
+def _ragged(recipe: Verify) -> Verify:
+    """Rows before the first request and after the last, an empty request, and one longer than the window."""
+    return recipe.but(offsets(2, 2, 8, 9), nan_tokens(0, 2), nan_tokens(6, 8), nan_tokens(9), spare_tokens=2)
+
+
 def _edges(base: Verify) -> Iterator[Case]:
     for name, recipe in forms(base).items():
         padded = recipe.but(nan_tokens(4, 10), lengths=(4, 3, 1, 2, 2), slots=(0, -1, 2**31 - 1, -7, 2), rows=5)
-        # Rows before the first request and after the last, an empty request, and one longer than the window.
-        ragged = recipe.but(offsets(2, 2, 8, 9), nan_tokens(0, 2), nan_tokens(6, 8), nan_tokens(9), spare_tokens=2)
         yield case(f"padding/{name}", padded, recipe.but(nan_tokens(0), slots=(-1, -1, -1)))
-        yield case(f"lengths/{name}", ragged, recipe.but(offsets(-3, 2, 6, 99)), recipe.but(lengths=(0, 0)))
+        yield case(f"lengths/{name}", _ragged(recipe), recipe.but(offsets(-3, 2, 6, 99)), recipe.but(lengths=(0, 0)))
         if recipe.conv is None:
             yield case(f"padding/sick-neighbour-{name}", recipe.but(nan_tokens(4, 6)), sick=(1,))
     every = forms(base)
@@ -183,8 +186,7 @@ def _shared_keys(base: Verify) -> Iterator[Case]:
         return
     folded, layer = every["folded"], every["folded-tree-conv"]
     padded = folded.but(nan_tokens(4, 6), slots=(0, -1, 2), record_rows=(1, 2, -1))
-    ragged = folded.but(offsets(2, 2, 8, 9), nan_tokens(0, 2), nan_tokens(6, 8), nan_tokens(9), spare_tokens=2)
-    yield case("shared-keys/padding-and-lengths", padded, ragged)
+    yield case("shared-keys/padding-and-lengths", padded, _ragged(folded))
     yield case("shared-keys/window-11", layer.but(window=11, lengths=(11, 6), accepted=(7, 11)))
     yield case("shared-keys/bf16-inputs", folded.but(spaced(*RECORDS), inputs=True, record_dtype=BF16))
     unnormalized = shared.but(V_LAST, form="folded", heads=(1, 16), dtype=FP16, pool_dtype=BF16, lengths=(4,))
